@@ -1,0 +1,48 @@
+// Views of the dense, row-major arrays that kernels read and write.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "common/portable.h"
+
+namespace jaxops {
+
+enum class DType : uint8_t { kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+JAXOPS_INLINE constexpr int size_of(DType dtype) {
+  return dtype == DType::kBool      ? 1
+         : dtype == DType::kFloat64 ? 8
+         : dtype == DType::kFloat32 ? 4
+                                    : 2;
+}
+
+template <class T>
+inline constexpr DType kDTypeOf = sizeof(T) == 8 ? DType::kFloat64 : DType::kFloat32;
+
+// Elements whose type is known only at run time. Loops convert them to their compute type as they
+// load, so a kernel is compiled for float32 and float64 alone, however its operands mix.
+struct Buffer {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+
+  JAXOPS_INLINE Buffer operator+(int64_t elements) const {
+    return {static_cast<char*>(data) + elements * size_of(dtype), dtype};
+  }
+};
+
+using Shape = std::span<const int64_t>;
+
+// The shape belongs to the caller and may not outlive the call; the elements do.
+struct Array {
+  Buffer buffer;
+  Shape shape;
+};
+
+inline int64_t element_count(Shape shape) {
+  int64_t count = 1;
+  for (int64_t size : shape) count *= size;
+  return count;
+}
+
+}  // namespace jaxops
