@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxops15 LANGUAGES CXX)
+
+set(JAXOPS15_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO for when nvcc is found")
+option(JAXOPS15_EMULATE_CUDA "Also build the CUDA kernels for the CPU, for the tests" OFF)
+option(JAXOPS15_WERROR "Treat the C++ compiler's warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+find_package(nanobind CONFIG REQUIRED)
+
+# jaxlib's headers, found without importing JAX.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
+  OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+# Contraction is off so that the source decides what is fused, and with it every rounding.
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE src)
+target_compile_options(settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${JAXOPS15_WERROR}>>:-Werror>")
+
+# What every module shares: it turns an XLA call into a checked problem.
+add_library(calls OBJECT ffi/calls.cc src/common/broadcast.cc src/common/problem.cc)
+target_include_directories(calls SYSTEM PUBLIC
+  "${JAXLIB_DIR}/include" "${NB_DIR}/include" ${Python_INCLUDE_DIRS})
+target_link_libraries(calls PUBLIC settings)
+
+function(add_module name)
+  nanobind_add_module(${name} STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN jaxops15 ${ARGN})
+  target_link_libraries(${name} PRIVATE calls)
+  install(TARGETS ${name} LIBRARY DESTINATION jaxops15)
+endfunction()
+
+function(add_cpu_kernels set)
+  add_library(kernels_${set} MODULE
+    src/common/broadcast.cc src/cpu/blocks.cc src/cpu/convert.cc src/cpu/distances.cc
+    src/cpu/jvp.cc src/cpu/map.cc src/cpu/memory.cc src/cpu/pack.cc src/cpu/plan.cc src/cpu/vjp.cc)
+  target_link_libraries(kernels_${set} PRIVATE settings)
+  target_compile_options(kernels_${set} PRIVATE ${ARGN})
+  set_target_properties(kernels_${set} PROPERTIES PREFIX "lib" SUFFIX ".so")
+  install(TARGETS kernels_${set} LIBRARY DESTINATION jaxops15)
+endfunction()
+
+add_module(_cpu ffi/cpu_module.cc ffi/scheduler.cc)
+target_link_libraries(_cpu PRIVATE ${CMAKE_DL_LIBS})
+target_compile_definitions(_cpu PRIVATE JAXOPS15_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
+
+add_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+endif()

@@ -1,0 +1,52 @@
+// The custom-call targets, and how a call to one becomes a checked problem. Shared by all modules.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <exception>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "common/problem.h"
+#include "ops/lists.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxops {
+
+namespace ffi = xla::ffi;
+
+// The targets are the elementwise ops and then these, in the order of PairwiseProblem::Kind.
+inline constexpr const char* kPairwiseTargets[] = {"cdist", "cdist_vjp_x1", "cdist_vjp_x2",
+                                                   "cdist_jvp_x1", "cdist_jvp_x2"};
+inline constexpr size_t kTargets = MapOps::kSize + std::size(kPairwiseTargets);
+
+std::string target_name(size_t target);
+
+// Reads a call that has one result and then `scratch_results` more. Throws if it is malformed.
+std::optional<Problem> parse_call(size_t target, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                                  ffi::Dictionary attributes, size_t scratch_results);
+
+// The exception that is being handled, as an XLA error that names the target.
+ffi::Error current_error(size_t target);
+
+// Gives a module `handlers`, from kernel names to capsules, and `ffi_version`. XLA's handlers are
+// plain functions, so each target gets its own, around what kBind(target) makes.
+template <auto kBind>
+void define_handlers(nanobind::module_& module) {
+  nanobind::dict handlers;
+  const auto define = [&]<size_t kTarget>() {
+    XLA_FFI_Handler* handler = [](XLA_FFI_CallFrame* frame) {
+      static const ffi::Ffi* bound = kBind(kTarget).release();
+      return bound->Call(frame);
+    };
+    handlers[target_name(kTarget).c_str()] = nanobind::capsule(reinterpret_cast<void*>(handler));
+  };
+  [&]<size_t... kTarget>(std::index_sequence<kTarget...>) {
+    (define.template operator()<kTarget>(), ...);
+  }(std::make_index_sequence<kTargets>{});
+  module.attr("handlers") = handlers;
+  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+}
+
+}  // namespace jaxops

@@ -1,0 +1,69 @@
+// jaxops15._cpu: the CPU handlers, over the kernels of whichever instruction set was loaded.
+#include <dlfcn.h>
+
+#include <atomic>
+
+#include "calls.h"
+#include "common/check.h"
+#include "scheduler.h"
+
+namespace jaxops {
+namespace {
+
+std::atomic<decltype(&jaxops15_plan)> plan;
+
+// A library stays loaded for good: a running job may still be using it.
+void load_kernels(const char* path) {
+  void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  void* symbol = library ? dlsym(library, "jaxops15_plan") : nullptr;
+  if (!symbol) throw nanobind::import_error(dlerror());
+  plan = reinterpret_cast<decltype(&jaxops15_plan)>(symbol);
+}
+
+// Those that this processor and its operating system support, from the slowest up.
+nanobind::list instruction_sets() {
+  nanobind::list sets;
+  sets.append("baseline");
+#ifdef __x86_64__
+  // Every processor with AVX2 and FMA has F16C, which not every compiler can ask for.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.append("avx2");
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    sets.append("avx512");
+  }
+#endif
+  return sets;
+}
+
+std::unique_ptr<ffi::Ffi> bind(size_t target) {
+  const auto handle = [target](ffi::ThreadPool pool, ffi::RemainingArgs args,
+                               ffi::RemainingRets rets, ffi::Dictionary attributes) {
+    ffi::Promise promise;
+    ffi::Future future(promise);
+    try {
+      check(plan != nullptr, "no kernels are loaded; import jaxops15 first");
+      if (const auto problem = parse_call(target, args, rets, attributes, 0)) {
+        cpu::Job job;
+        plan.load()(*problem, job);
+        run_job(std::move(job), pool, promise, [target] { return current_error(target); });
+      } else {
+        promise.SetAvailable();
+      }
+    } catch (const std::exception&) {
+      promise.SetError(current_error(target));
+    }
+    return future;
+  };
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs().To(handle);
+}
+
+}  // namespace
+}  // namespace jaxops
+
+NB_MODULE(_cpu, module) {
+  jaxops::define_handlers<jaxops::bind>(module);
+  module.attr("version") = JAXOPS15_VERSION;
+  module.def("instruction_sets", jaxops::instruction_sets);
+  module.def("load_kernels", jaxops::load_kernels);
+}

@@ -1,0 +1,28 @@
+// What the CPU back end makes of a problem: tasks for someone else's threads.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "common/problem.h"
+
+namespace jaxops::cpu {
+
+// Tasks that may run in any order, on any threads. Neighbours work on neighbouring memory.
+struct Stage {
+  int64_t tasks;
+  double instructions;  // Of all tasks together, roughly. It decides how many threads are woken.
+  std::function<void(int64_t task)> run;
+};
+
+// Stages that run one after another. They depend on the problem alone, so no result depends on the
+// number of threads.
+using Job = std::vector<Stage>;
+
+}  // namespace jaxops::cpu
+
+// The kernels are compiled once per instruction set, each time into a library that exports only
+// this. In one library, the linker could hand an AVX copy of a std:: template to every set.
+extern "C" __attribute__((visibility("default"))) void jaxops15_plan(const jaxops::Problem& problem,
+                                                                     jaxops::cpu::Job& job);

@@ -1,0 +1,47 @@
+#include "cpu/pack.h"
+
+#include <algorithm>
+
+namespace jaxops::cpu {
+
+template <class T>
+void pack_transposed(const Window& window, int width, T* panels) {
+  constexpr int kSide = kLanes<T>;
+  T staging[kSide * kDepth];
+  for (int r = 0; r < window.rows; r += kSide) {
+    const int height = std::min(kSide, window.rows - r);
+    const Rows<T> rows = view({window.row(r), window.stride, height, window.columns}, staging);
+    T* to = panels + r / width * width * window.columns + r % width;
+    for (int c = 0; c < window.columns; c += kSide) {
+      const int length = window.columns - c;
+      Pack<Vec<T>, kSide> square;
+      JAXOPS_UNROLL
+      for (int i = 0; i < kSide; ++i) square[i] = i < height ? load(rows[i] + c, length) : Vec<T>{};
+      transpose<T>(square);
+      JAXOPS_UNROLL
+      for (int i = 0; i < kSide; ++i) {
+        if (i < length) store(to + (c + i) * width, square[i]);
+      }
+    }
+  }
+}
+
+template <class T>
+void pack(const Window& window, int width, T* panels) {
+  T staging[kMostFeatures];
+  for (int r = 0; r < window.rows; ++r) {
+    const T* row = view(window.row(r), window.columns, staging);
+    for (int first = 0; first < window.columns; first += width) {
+      T* to = panels + first * window.rows + r * width;
+      const int length = std::min(width, window.columns - first);
+      for (int c = 0; c < length; c += kLanes<T>) store(to + c, load(row + first + c, length - c));
+    }
+  }
+}
+
+template void pack_transposed(const Window&, int, float*);
+template void pack_transposed(const Window&, int, double*);
+template void pack(const Window&, int, float*);
+template void pack(const Window&, int, double*);
+
+}  // namespace jaxops::cpu

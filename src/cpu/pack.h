@@ -1,0 +1,64 @@
+// Copies of matrices, in the compute type and in the order that a register tile reads them.
+#pragma once
+
+#include "common/array.h"
+#include "cpu/convert.h"
+#include "cpu/vector.h"
+
+namespace jaxops::cpu {
+
+// The number of terms that a tile sums before the total takes them over with compensation. The
+// error bound is this many roundings; a smaller number costs more passes over the totals.
+inline constexpr int kDepth = 128;
+
+// A few columns of a few rows of a row-major matrix.
+struct Window {
+  Buffer first;
+  int64_t stride;
+  int rows, columns;
+
+  Buffer row(int64_t r) const { return first + r * stride; }
+};
+
+// Calls visit(offset in the matrix, offset in a compact copy, length) for each contiguous run.
+template <class Visit>
+JAXOPS_INLINE void for_each_run(int rows, int columns, int64_t stride, Visit visit) {
+  if (columns == stride) columns *= rows, rows = 1;
+  for (int r = 0; r < rows; ++r) visit(r * stride, r * columns, columns);
+}
+
+template <class T>
+struct Rows {
+  const T* first;
+  int64_t stride;
+
+  const T* operator[](int64_t r) const { return first + r * stride; }
+};
+
+// The window as T: in place where it is of that type, and otherwise converted into `staging`.
+template <class T>
+JAXOPS_INLINE Rows<T> view(const Window& window, T* staging) {
+  if (window.first.dtype == kDTypeOf<T>) {
+    return {static_cast<const T*>(window.first.data), window.stride};
+  }
+  for_each_run(window.rows, window.columns, window.stride, [&](int64_t from, int to, int length) {
+    read(window.first + from, length, staging + to);
+  });
+  return {staging, window.columns};
+}
+
+// Both packings make panels of `width` lanes, a multiple of a vector's, and pad the last vector
+// with zeros, so that a tile has no edges.
+
+// Lanes run down the window: element (r, c) goes to [r / width][c][r % width]. It may have kDepth
+// columns.
+template <class T>
+void pack_transposed(const Window& window, int width, T* panels);
+
+// Lanes run along the window: element (r, c) goes to [c / width][r][c % width]. It may have
+// kMostFeatures columns.
+inline constexpr int kMostFeatures = 256;
+template <class T>
+void pack(const Window& window, int width, T* panels);
+
+}  // namespace jaxops::cpu

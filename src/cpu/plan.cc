@@ -1,0 +1,25 @@
+#include "cpu/plan.h"
+
+#include "cpu/memory.h"
+
+namespace jaxops::cpu {
+namespace {
+
+Job plan(const MapProblem& problem) {
+  request_huge_pages(problem.arrays.back(), problem.result_size);
+  return plan_map(problem);
+}
+
+Job plan(const PairwiseProblem& problem) {
+  using enum PairwiseProblem::Kind;
+  request_huge_pages(problem.arrays[PairwiseProblem::kResult], problem.result_size);
+  if (problem.kind == kDistances) return plan_distances(problem);
+  return problem.kind == kVjpX || problem.kind == kVjpY ? plan_vjp(problem) : plan_jvp(problem);
+}
+
+}  // namespace
+}  // namespace jaxops::cpu
+
+void jaxops15_plan(const jaxops::Problem& problem, jaxops::cpu::Job& job) {
+  job = std::visit([](const auto& specific) { return jaxops::cpu::plan(specific); }, problem);
+}

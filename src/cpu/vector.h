@@ -1,0 +1,261 @@
+// The widest vectors of the instruction set that this file is compiled for. All intrinsics are
+// here.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "common/lanes.h"
+
+#if defined(__x86_64__)
+// GCC 12 warns about the undefined values that its own AVX-512 header makes on purpose.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#else
+#error "jaxops15 has CPU kernels for x86-64 and AArch64 only"
+#endif
+
+namespace jaxops {
+
+#if defined(__AVX512F__)
+inline constexpr int kVectorBytes = 64, kVectorRegisters = 32;
+#define JAXOPS_X86(name) _mm512_##name
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32, kVectorRegisters = 16;
+#define JAXOPS_X86(name) _mm256_##name
+#elif defined(__x86_64__)
+inline constexpr int kVectorBytes = 16, kVectorRegisters = 16;
+#define JAXOPS_X86(name) _mm_##name
+#else
+inline constexpr int kVectorBytes = 16, kVectorRegisters = 32;
+#endif
+
+template <class T, int kCount>
+struct VectorType {
+  typedef T Type __attribute__((vector_size(kCount * sizeof(T))));
+};
+template <class T>
+inline constexpr int kLanes = kVectorBytes / sizeof(T);
+template <class T, int kCount = kLanes<T>>
+using Vec = typename VectorType<T, kCount>::Type;
+
+template <class T>
+struct VectorLanes {
+  using Scalar = T;
+  using Bits = Vec<typename Format<T>::Bits>;
+  using V = Vec<T>;
+
+  static JAXOPS_INLINE V abs(V a) {
+    return V(Bits(a) & ~bit_cast<typename Format<T>::Bits>(T(-0.0)));
+  }
+  static JAXOPS_INLINE V max_magnitude(V a, V b) {
+    using Signed = Vec<std::make_signed_t<typename Format<T>::Bits>>;
+    const Signed i = Signed(a), j = Signed(b);
+    return V(i > j ? i : j);
+  }
+
+#ifdef JAXOPS_X86
+#define JAXOPS_BY_TYPE(name, ...)              \
+  if constexpr (sizeof(T) == 4) {              \
+    return JAXOPS_X86(name##_ps)(__VA_ARGS__); \
+  } else {                                     \
+    return JAXOPS_X86(name##_pd)(__VA_ARGS__); \
+  }
+  static JAXOPS_INLINE V sqrt(V a) { JAXOPS_BY_TYPE(sqrt, a) }
+  static JAXOPS_INLINE V min(V a, V b) { JAXOPS_BY_TYPE(min, a, b) }
+  static JAXOPS_INLINE V max(V a, V b) { JAXOPS_BY_TYPE(max, a, b) }
+#ifdef __FMA__
+  static JAXOPS_INLINE V fma(V a, V b, V c) { JAXOPS_BY_TYPE(fmadd, a, b, c) }
+#else
+  static JAXOPS_INLINE V fma(V a, V b, V c) { return a * b + c; }
+#endif
+#else
+#define JAXOPS_BY_TYPE(name, ...)   \
+  if constexpr (sizeof(T) == 4) {   \
+    return name##_f32(__VA_ARGS__); \
+  } else {                          \
+    return name##_f64(__VA_ARGS__); \
+  }
+  static JAXOPS_INLINE V sqrt(V a) { JAXOPS_BY_TYPE(vsqrtq, a) }
+  static JAXOPS_INLINE V min(V a, V b) { return a < b ? a : b; }
+  static JAXOPS_INLINE V max(V a, V b) { return a > b ? a : b; }
+  static JAXOPS_INLINE V fma(V a, V b, V c) { JAXOPS_BY_TYPE(vfmaq, c, a, b) }
+#endif
+#undef JAXOPS_BY_TYPE
+};
+
+template <>
+struct Lanes<Vec<float>> : VectorLanes<float> {};
+template <>
+struct Lanes<Vec<double>> : VectorLanes<double> {};
+
+namespace cpu {
+
+template <class T>
+JAXOPS_INLINE Vec<T> load(const T* from) {
+  Vec<T> v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+template <class T>
+JAXOPS_INLINE void store(T* to, Vec<T> v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+template <class T>
+JAXOPS_INLINE __m256i first_lanes(int64_t count) {
+  return __m256i(Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count * (sizeof(T) / 4)));
+}
+#endif
+
+// These two touch no more than `count` elements. The other lanes load as zero.
+template <class T>
+JAXOPS_INLINE Vec<T> load(const T* from, int64_t count) {
+  if (count >= kLanes<T>) return load(from);
+#if defined(__AVX512F__)
+  return Vec<T>(_mm512_maskz_loadu_ps((1u << count * (sizeof(T) / 4)) - 1, from));
+#elif defined(__AVX2__)
+  return Vec<T>(_mm256_maskload_ps(reinterpret_cast<const float*>(from), first_lanes<T>(count)));
+#else
+  Vec<T> v{};
+  for (int i = 0; i < kLanes<T> - 1; ++i) v[i] = i < count ? from[i] : 0;
+  return v;
+#endif
+}
+template <class T>
+JAXOPS_INLINE void store(T* to, Vec<T> v, int64_t count) {
+  if (count >= kLanes<T>) return store(to, v);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1u << count * (sizeof(T) / 4)) - 1, __m512(v));
+#else  // AVX2's masked store takes dozens of cycles on Zen 3.
+  for (int i = 0; i < kLanes<T> - 1; ++i) {
+    if (i < count) to[i] = v[i];
+  }
+#endif
+}
+
+// Whether a comparison holds in any lane.
+template <class Mask>
+JAXOPS_INLINE bool any(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(JAXOPS_X86)
+  return JAXOPS_X86(movemask_ps)(Vec<float>(mask));
+#else
+  return vmaxvq_u32(uint32x4_t(mask));
+#endif
+}
+
+JAXOPS_INLINE Vec<double> load_as_double(const double* from) { return load(from); }
+JAXOPS_INLINE Vec<double> load_as_double(const float* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtps_pd(_mm256_loadu_ps(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#else
+  return Vec<double>{from[0], from[1]};
+#endif
+}
+
+// As many 16-bit patterns as there are float32 lanes.
+using Halves = Vec<uint16_t, kLanes<float>>;
+
+#if defined(__AVX2__)
+JAXOPS_INLINE Vec<float> from_float16(Halves h) {
+  return JAXOPS_X86(cvtph_ps)(Vec<long long, sizeof h / 8>(h));
+}
+JAXOPS_INLINE Halves to_float16(Vec<float> v) {
+  return Halves(JAXOPS_X86(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(__aarch64__)
+JAXOPS_INLINE Vec<float> from_float16(Halves h) { return vcvt_f32_f16(float16x4_t(h)); }
+JAXOPS_INLINE Halves to_float16(Vec<float> v) { return Halves(vcvt_f16_f32(v)); }
+#else
+// The exponent's bias changes by 112. A subnormal half is the mantissa of a float near 1/2, whose
+// last bit has the same value, 2^-24; float addition then does the shifting and rounding.
+JAXOPS_INLINE Vec<float> from_float16(Halves h) {
+  using V = Vec<float>;
+  const auto bits = __builtin_convertvector(h, BitsOf<V>), size = bits & 0x7fff;
+  const V normal = V((size << 13) + (112 << 23)), special = V(size << 13 | 0x7f800000);
+  const V subnormal = V(size | to_bits(0.5f)) - 0.5f;
+  return times_sign(size < 0x400 ? subnormal : size < 0x7c00 ? normal : special, V(bits << 16));
+}
+JAXOPS_INLINE Halves to_float16(Vec<float> v) {
+  const auto size = min(splat<Vec<float>>(0x1p16f), abs(v));
+  const auto bits = to_bits(size);
+  const auto normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const auto subnormal = to_bits(size + 0.5f) - to_bits(0.5f);
+  const auto half = v != v ? 0x7e00 : size < 0x1p-14f ? subnormal : normal;
+  return __builtin_convertvector(half | (to_bits(v) >> 16 & 0x8000), Halves);
+}
+#endif
+
+JAXOPS_INLINE Vec<float> from_bfloat16(Halves h) {
+#if defined(__AVX2__)  // GCC 12 would convert each half of the vector by itself.
+  return Vec<float>(Vec<uint32_t>(JAXOPS_X86(cvtepu16_epi32)(Vec<long long, sizeof h / 8>(h)))
+                    << 16);
+#else
+  return Vec<float>(__builtin_convertvector(h, Vec<uint32_t>) << 16);
+#endif
+}
+JAXOPS_INLINE Halves to_bfloat16(Vec<float> v) {
+  const auto bits = to_bits(v);
+  const auto rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return __builtin_convertvector(v != v ? 0x7fc0 : rounded, Halves);
+}
+
+#undef JAXOPS_X86
+
+// Lane i is lane kSource(i) of `a` followed by `b`.
+template <auto kSource, class V>
+JAXOPS_INLINE V shuffle(V a, V b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kSource(kLane)...);
+#else
+    return __builtin_shuffle(a, b, BitsOf<V>{kSource(kLane)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes<ScalarOf<V>>>{});
+}
+
+// Transposes a square, by swapping the off-diagonal halves of ever smaller squares.
+template <class T, int kStep = kLanes<T> / 2>
+JAXOPS_INLINE void transpose(Pack<Vec<T>, kLanes<T>>& rows) {
+  constexpr auto kUpper = [](int i) -> unsigned { return i & kStep ? kLanes<T> + i - kStep : i; };
+  constexpr auto kLower = [](int i) -> unsigned { return i & kStep ? kLanes<T> + i : i + kStep; };
+  JAXOPS_UNROLL
+  for (int r = 0; r < kLanes<T>; ++r) {
+    if (r & kStep) continue;
+    const Vec<T> a = rows[r], b = rows[r + kStep];
+    rows[r] = shuffle<kUpper>(a, b), rows[r + kStep] = shuffle<kLower>(a, b);
+  }
+  if constexpr (kStep > 1) transpose<T, kStep / 2>(rows);
+}
+
+// Joins the lanes of a few vectors pairwise, by merge(Pack& into, Pack other).
+template <class T, int kStep = kLanes<T> / 2, int kWidth, class Merge>
+JAXOPS_INLINE Pack<T, kWidth> merge_lanes(Pack<Vec<T>, kWidth> state, Merge merge) {
+  if constexpr (kStep == 0) {
+    Pack<T, kWidth> first;
+    for (int w = 0; w < kWidth; ++w) first[w] = state[w][0];
+    return first;
+  } else {
+    constexpr auto kPartner = [](int i) -> unsigned { return i ^ kStep; };
+    Pack<Vec<T>, kWidth> other;
+    for (int w = 0; w < kWidth; ++w) other[w] = shuffle<kPartner>(state[w], state[w]);
+    merge(state, other);
+    return merge_lanes<T, kStep / 2>(state, merge);
+  }
+}
+
+}  // namespace cpu
+}  // namespace jaxops
