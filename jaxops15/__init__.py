@@ -1,0 +1,23 @@
+"""Exact, fast CPU and CUDA kernels for JAX."""
+
+import pkgutil
+
+# In a checkout, this folder hides the installed package, which has the compiled modules.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from jaxops15._core.kernel import export_checks
+from jaxops15._distance.cdist import cdist
+from jaxops15._elementwise import addcmul, atanh, reciprocal
+from jaxops15._info import Info, info
+from jaxops15._losses import binary_cross_entropy_with_logits
+
+__all__ = [
+    "Info",
+    "addcmul",
+    "atanh",
+    "binary_cross_entropy_with_logits",
+    "cdist",
+    "export_checks",
+    "info",
+    "reciprocal",
+]

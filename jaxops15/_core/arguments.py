@@ -1,0 +1,120 @@
+"""From what users pass to what kernels take: checks, promotion and ranks."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+_HALVES = (jnp.float16, jnp.bfloat16)
+
+
+def as_arrays(function: str, **arguments: Any) -> dict[str, Array]:
+    """The arguments as numeric arrays."""
+    arrays = {}
+    for name, value in arguments.items():
+        if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
+            raise TypeError(
+                f"{function}: {name} must be an array or a scalar, not {type(value).__name__}. "
+                "Convert it with jnp.asarray."
+            )
+        arrays[name] = jnp.asarray(value)
+        if not (jnp.issubdtype(arrays[name].dtype, np.number) or arrays[name].dtype == bool):
+            raise TypeError(f"{function}: {name} must hold numbers, not {arrays[name].dtype}.")
+    return arrays
+
+
+def require_real(function: str, arrays: Mapping[str, Array]) -> None:
+    for name, array in arrays.items():
+        if jnp.iscomplexobj(array):
+            raise TypeError(
+                f"{function}: {name} must be real, not {array.dtype}. "
+                "Pass its real part, or its real and imaginary parts side by side."
+            )
+
+
+def require_broadcastable(function: str, what: str, shapes: Mapping[str, tuple]) -> None:
+    """`what` says which part of the arguments' shapes these are."""
+    for back in range(1, max(map(len, shapes.values())) + 1):
+        sizes = {name: s[-back] for name, s in shapes.items() if len(s) >= back and s[-back] != 1}
+        first = next(iter(sizes), "")
+        for name, size in sizes.items():
+            if size != sizes[first]:
+                raise ValueError(
+                    f"{function}: {first}'s {what} {shapes[first]} and {name}'s {shapes[name]} do "
+                    f"not broadcast: dimension {-back} has sizes {sizes[first]} and {size}. "
+                    "Make them equal, or one of them 1."
+                )
+
+
+def static_axes(function: str, axis: Any) -> tuple[int, ...] | None:
+    """An `axis` argument in a form that `jit` can hash."""
+    try:
+        several = isinstance(axis, Sequence) or getattr(axis, "ndim", 0) == 1
+        return None if axis is None else tuple(map(operator.index, axis if several else [axis]))
+    except TypeError:
+        raise TypeError(
+            f"{function}: axis must be None, an integer or a sequence of integers, known while "
+            f"tracing, not {axis!r}."
+        ) from None
+
+
+def normalized_axes(function: str, axis: tuple[int, ...] | None, rank: int) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(rank))
+    if any(not -rank <= i < rank for i in axis) or len({i % rank for i in axis}) < len(axis):
+        raise ValueError(
+            f"{function}: axis={axis} does not fit an input of rank {rank}. "
+            f"Name each dimension at most once, from {-rank} to {rank - 1}."
+        )
+    return tuple(sorted(i % rank for i in axis))
+
+
+def result_type(function: str, *arrays: Array, dtype: DTypeLike | None = None) -> tuple[Any, bool]:
+    """The dtype and weakness of a floating result: `dtype`, or else as `jax.numpy` promotes."""
+    promoted, weak = jax.dtypes.result_type(*arrays, return_weak_type_flag=True)
+    if dtype is None:
+        inexact = jax.eval_shape(jnp.sqrt, jax.ShapeDtypeStruct((), promoted, weak_type=weak))
+        return inexact.dtype, inexact.weak_type
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(
+            f"{function}: dtype must be a floating type such as float32, not {np.dtype(dtype)}."
+        )
+    return jnp.zeros((), dtype).dtype, False
+
+
+def compute_dtype(dtype: DTypeLike) -> np.dtype:
+    return np.dtype(np.float64 if np.dtype(dtype) == np.float64 else np.float32)
+
+
+def kernel_dtype(dtype: DTypeLike, *operands: Array) -> np.dtype:
+    """The dtype of a kernel's result that is to end up as `dtype`, with one rounding."""
+    if any(a.dtype == np.float64 and not jax.typeof(a).weak_type for a in operands):
+        return np.dtype(np.float64)
+    return np.dtype(dtype) if dtype in _HALVES else compute_dtype(dtype)
+
+
+def as_operands(dtype: DTypeLike, *arrays: Array) -> list[Array]:
+    """Floating arrays of equal rank, for a kernel whose result has `dtype`.
+
+    Kernels widen half types as they load. Everything else goes to the compute dtype, never to a half
+    type: a Python scalar or an integer would be rounded, or overflow, on its way in.
+    """
+    compute, rank = compute_dtype(dtype), max(a.ndim for a in arrays)
+    return [
+        with_rank(a if a.dtype in _HALVES and compute == np.float32 else a.astype(compute), rank)
+        for a in arrays
+    ]
+
+
+def with_rank(array: Array, rank: int) -> Array:
+    return jnp.expand_dims(array, range(rank - array.ndim))
+
+
+def rounded(array: Array, dtype: DTypeLike) -> Array:
+    """Unlike `astype`, this keeps a weak type where there is nothing to convert."""
+    return array if array.dtype == dtype else array.astype(dtype)

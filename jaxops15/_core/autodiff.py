@@ -1,0 +1,98 @@
+"""Derivatives of kernels, in both modes and to any order.
+
+An operator states its gradient once, as a `jax.custom_vjp` over backward kernels. Those are linear
+in the cotangent and know their transposes, so forward mode is the transpose of that same rule.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import ad
+
+from jaxops15._core import mesh_axes
+from jaxops15._core.kernel import Kernel
+from jaxops15._core.signature import Call
+
+
+def define_gradient(kernel: Kernel, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+    """Gives a kernel a `custom_vjp` rule: `fwd(call, *operands)` and `bwd(call, residuals, g)`."""
+    wrapped = jax.custom_vjp(lambda call, *args: kernel(*args, call=call), nondiff_argnums=(0,))
+    wrapped.defvjp(fwd, bwd)
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any], call: Call) -> tuple[Array, Any]:
+        moving = _moving(tangents)
+        if not moving:
+            out = kernel(*primals, call=call)
+            return out, ad.Zero(jax.typeof(out).to_tangent_aval())
+        out, pullback = jax.vjp(
+            lambda some: wrapped(call, *_with(primals, some)), {i: primals[i] for i in moving}
+        )
+        (tangent,) = jax.linear_transpose(pullback, out)((moving,))
+        return out, tangent
+
+    ad.primitive_jvps[kernel.primitive] = jvp
+
+
+def define_linear(kernel: Kernel, transpose: Kernel, *, transpose_sums: bool = True) -> None:
+    """Differentiates a kernel that is linear in its first operand.
+
+    Args:
+        kernel: A backward kernel, or its transpose.
+        transpose: Takes the same operands after the first.
+        transpose_sums: Whether `transpose` can sum over batch dimensions itself.
+    """
+
+    def transpose_rule(g: Any, linear: Any, *rest: Array, call: Call) -> list[Any]:
+        if isinstance(g, ad.Zero):
+            return [None] * (1 + len(rest))
+        result = cotangent(linear.aval, transpose, g, *rest, call=call, sums=transpose_sums)
+        return [result, *(None for _ in rest)]
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any], call: Call) -> tuple[Array, Any]:
+        out, moving = kernel(*primals, call=call), _moving(tangents)
+        terms = [kernel(moving.pop(0), *primals[1:], call=call)] if 0 in moving else []
+        if moving:  # Only second and higher derivatives reach the reference.
+            _, term = jax.jvp(
+                lambda some: kernel.reference(*_with(primals, some), call=call),
+                [{i: primals[i] for i in moving}],
+                [moving],
+            )
+            terms.append(term)
+        terms = [mesh_axes.placed_like(term, jax.typeof(out)) for term in terms]
+        return out, sum(terms[1:], terms[0]) if terms else ad.Zero(jax.typeof(out))
+
+    ad.primitive_transposes[kernel.primitive] = transpose_rule
+    ad.primitive_jvps[kernel.primitive] = jvp
+
+
+def cotangent(
+    wanted: Any, kernel: Kernel, *operands: Array, call: Call, sums: bool = True
+) -> Array:
+    """Calls a backward kernel for an operand of type `wanted`, and undoes that one's broadcasting.
+
+    The kernel sums as it goes, so the gradient of a shared operand is never built per batch.
+    """
+    sizes = kernel.signature.sizes(operands)
+    batch = range(kernel.signature.batch_rank(operands))
+    axes = tuple(i for i in batch if wanted.shape[i] == 1 != sizes[i])
+    result = kernel(
+        *operands, call=Call(wanted.dtype, wanted.weak_type, axes if sums else (), call.attributes)
+    )
+    if not sums:
+        result = result.sum(axes, keepdims=True)
+    return mesh_axes.placed_like(jnp.broadcast_to(result, wanted.shape), wanted)
+
+
+def _moving(tangents: Sequence[Any]) -> dict[int, Array]:
+    return {
+        i: t
+        for i, t in enumerate(tangents)
+        if not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0
+    }
+
+
+def _with(operands: Sequence[Array], replacements: dict[int, Array]) -> list[Array]:
+    return [replacements.get(i, a) for i, a in enumerate(operands)]

@@ -1,0 +1,102 @@
+"""A native kernel as a JAX primitive."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import batching, xla
+
+from jaxops15._core import lowering, mesh_axes, native
+from jaxops15._core.arguments import compute_dtype
+from jaxops15._core.signature import Call, Signature
+
+KERNELS: dict[str, "Kernel"] = {}
+
+
+class Kernel:
+    """A custom call on CPU and CUDA, and its reference on other platforms.
+
+    Args:
+        name: Of the native handler.
+        signature: Of the operands and the result.
+        reference: The same computation in plain JAX, as `reference(*operands, sum_axes=...,
+            **attributes)`. Its floating operands arrive in the compute dtype.
+        cuda_scratch: The bytes of scratch that the CUDA handler would like, as
+            `cuda_scratch(operands, call)` of abstract operands. Handlers make do with less.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        signature: Signature,
+        reference: Callable[..., Array],
+        cuda_scratch: lowering.Scratch,
+    ) -> None:
+        self.name = name
+        self.signature = signature
+        self.cuda_scratch = cuda_scratch
+        self._reference = reference
+
+        self.primitive = Primitive(f"jaxops15_{name}")
+        self.primitive.def_impl(functools.partial(xla.apply_primitive, self.primitive))
+        self.primitive.def_abstract_eval(self._result_type)
+        batching.primitive_batchers[self.primitive] = self._batch
+        lowering.register(self)
+        KERNELS[name] = self
+
+    def __call__(self, *operands: Array, call: Call) -> Array:
+        return self.primitive.bind(*mesh_axes.vary_alike(operands), call=call)
+
+    def reference(self, *operands: Array, call: Call) -> Array:
+        """What the kernel computes, in plain JAX."""
+
+        def local(*shards: Array, call: Call) -> Array:
+            compute = compute_dtype(call.dtype)
+            wide = (a if a.dtype == bool else a.astype(compute) for a in shards)
+            result = self._reference(*wide, sum_axes=call.sum_axes, **dict(call.attributes))
+            return result.astype(call.dtype)
+
+        return mesh_axes.per_shard(local, self.signature, operands, call)
+
+    def _result_type(self, *operands: Any, call: Call, **_: Any) -> Any:
+        # An operand's type brings along the mesh axes that it varies over.
+        return operands[0].update(
+            shape=self.signature.result_shape(operands, call),
+            dtype=call.dtype,
+            weak_type=call.weak_type,
+            sharding=mesh_axes.result_sharding(self.signature, operands, call),
+        )
+
+    def _batch(
+        self, operands: Sequence[Array], axes: Sequence[int | None], call: Call
+    ) -> tuple[Array, int]:
+        # The new batch dimension stays where it is if it can, since moving it is a copy.
+        size, axis, core = max(
+            (a.ndim, i, core)
+            for a, i, core in zip(operands, axes, self.signature.operands, strict=True)
+            if i is not None
+        )
+        new = axis if axis < size - len(core) else 0
+        aligned = (
+            jnp.expand_dims(a, new) if i is None else jnp.moveaxis(a, i, new)
+            for a, i in zip(operands, axes, strict=True)
+        )
+        sum_axes = tuple(i + (i >= new) for i in call.sum_axes)
+        return self(*aligned, call=call.but(sum_axes=sum_axes)), new
+
+
+def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
+    """The checks that `jax.export` must skip to allow jaxops15's custom calls.
+
+    A process that runs the exported program must import jaxops15 first.
+
+    >>> export = jax.export.export(jaxops15.atanh, disabled_checks=jaxops15.export_checks())
+    >>> saved = export(jax.ShapeDtypeStruct((2,), "float32"))
+    >>> saved.call(jnp.array([0.0, 1.0]))
+    Array([ 0., inf], dtype=float32)
+    """
+    return tuple(jax.export.DisabledSafetyCheck.custom_call(native.target(k)) for k in KERNELS)

@@ -1,0 +1,98 @@
+"""Lowering rules. Partitioning happens here, after vmap and autodiff, so neither knows of it."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir
+
+from jaxops15._core import auto_axes, mesh_axes, native
+from jaxops15._core.signature import Call
+
+if TYPE_CHECKING:
+    from jaxops15._core.kernel import Kernel
+
+Scratch = Callable[[Sequence[Any], Call], Any]
+
+
+def register(kernel: "Kernel") -> None:
+    cpu = functools.partial(lower_native, kernel, native.target(kernel.name), None)
+    mlir.register_lowering(kernel.primitive, functools.partial(lower_reference, kernel))
+    mlir.register_lowering(kernel.primitive, cpu, platform="cpu")
+    mlir.register_lowering(kernel.primitive, functools.partial(_lower_cuda, kernel), "cuda")
+
+
+def lower_reference(kernel: "Kernel", ctx: Any, *operands: Any, call: Call, **_: Any) -> Any:
+    return _inline(functools.partial(kernel.reference, call=call), ctx, operands)
+
+
+def lower_native(
+    kernel: "Kernel",
+    target: str,
+    scratch: Scratch | None,
+    ctx: Any,
+    *operands: Any,
+    call: Call,
+    block_rank: int | None = None,
+) -> Any:
+    """A custom call on each device's share. `block_rank` is set once operands are in blocks."""
+    if block_rank is not None:
+        return _custom_call(kernel, target, scratch, ctx, operands, call, block_rank)
+    if mesh_axes.is_split(ctx.avals_in):
+        return _inline(
+            lambda *args: mesh_axes.per_shard(kernel, kernel.signature, args, call), ctx, operands
+        )
+    if (devices := auto_axes.device_count(ctx.module_context.axis_context)) > 1:
+        bind, signature = kernel.primitive.bind, kernel.signature
+        return _inline(
+            lambda *args: auto_axes.per_block(bind, signature, args, call, devices), ctx, operands
+        )
+    return _custom_call(kernel, target, scratch, ctx, operands, call, 0)
+
+
+def _lower_cuda(kernel: "Kernel", ctx: Any, *operands: Any, **params: Any) -> Any:
+    # An exported program runs elsewhere, so what is installed here says nothing about it.
+    if native.CUDA_ABSENT_REASON and not ctx.module_context.lowering_parameters.for_export:
+        _warn_of_reference()
+        return lower_reference(kernel, ctx, *operands, **params)
+    target = native.target(kernel.name)
+    return lower_native(kernel, target, kernel.cuda_scratch, ctx, *operands, **params)
+
+
+@functools.cache
+def _warn_of_reference() -> None:
+    warnings.warn(
+        f"Using slow plain-JAX code on this GPU: {native.CUDA_ABSENT_REASON}.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def _inline(function: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -> Any:
+    return mlir.lower_fun(function, multiple_results=False)(ctx, *operands)
+
+
+def _custom_call(
+    kernel: "Kernel",
+    target: str,
+    scratch: Scratch | None,
+    ctx: Any,
+    operands: Sequence[Any],
+    call: Call,
+    block_rank: int,
+) -> Any:
+    if scratch:  # An extra result, so that XLA plans its memory. Each block brings its own.
+        blocks = ctx.avals_out[0].shape[:block_rank]
+        one_block = [
+            jax.ShapeDtypeStruct((1,) * block_rank + a.shape[block_rank:], a.dtype)
+            for a in ctx.avals_in
+        ]
+        space = jax.core.ShapedArray((*blocks, scratch(one_block, call)), np.uint8)
+        ctx = ctx.replace(avals_out=[*ctx.avals_out, space])
+    extra = auto_axes.attributes(ctx.avals_in, ctx.avals_out, block_rank) if block_rank else {}
+    attributes = {k: np.float64(v) if isinstance(v, float) else v for k, v in call.attributes}
+    results = jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *operands, **attributes)
+    return [results[0]]

@@ -1,0 +1,67 @@
+"""Elementwise kernels, which may also sum over some of their dimensions."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops15._core import autodiff
+from jaxops15._core.kernel import Kernel
+from jaxops15._core.signature import Call, Signature
+
+# On CUDA, a long sum is shared among blocks, each of which leaves a float64 in scratch. These are
+# enough blocks to fill a GPU with columns as well, and few enough terms to keep each one busy.
+_MOST_PARTIAL_SUMS = 1 << 18
+_TERMS_PER_PARTIAL_SUM = 64
+
+
+def map_kernel(
+    name: str, arity: int, formula: Callable[..., Array], *, mean: bool = False
+) -> Kernel:
+    """A kernel for the functor `name`, which computes `formula` of `arity` operands.
+
+    A mean takes one more operand, the count by which each sum is divided.
+    """
+    signature = Signature("," * (arity + mean - 1) + "->")
+
+    def reference(*operands: Array, sum_axes: tuple[int, ...]) -> Array:
+        total = formula(*jnp.broadcast_arrays(*operands)[:arity]).sum(sum_axes, keepdims=True)
+        return total / operands[-1] if mean else total
+
+    def scratch(operands: Sequence[Any], call: Call) -> Any:
+        terms = math.prod(signature.sizes(operands).values()) if call.sum_axes else 0
+        return 8 * jax.core.min_dim(terms // _TERMS_PER_PARTIAL_SUM, _MOST_PARTIAL_SUMS)
+
+    return Kernel(name, signature, reference, scratch)
+
+
+def derivative_kernel(name: str, arity: int, formula: Callable[..., Array]) -> Kernel:
+    """A map that is linear in its first operand. Being diagonal, it is its own transpose."""
+    kernel = map_kernel(name, arity, formula)
+    autodiff.define_linear(kernel, kernel)
+    return kernel
+
+
+def define_partials(kernel: Kernel, partials: Callable[..., Sequence[tuple | None]]) -> None:
+    """Gives a map its `custom_vjp` rule.
+
+    `partials(g, *operands)` has an entry per operand: a derivative kernel followed by its operands,
+    or None if there is no gradient. XLA never sees the kernels whose results are not wanted.
+    """
+
+    def fwd(call: Call, *operands: Array) -> tuple[Array, Sequence[Array]]:
+        return kernel(*operands, call=call), operands
+
+    def bwd(call: Call, operands: Sequence[Array], g: Array) -> tuple[Array | None, ...]:
+        return tuple(
+            partial and autodiff.cotangent(jax.typeof(operand), *partial, call=call)
+            for operand, partial in zip(operands, partials(g, *operands), strict=True)
+        )
+
+    autodiff.define_gradient(kernel, fwd, bwd)
+
+
+SUM = derivative_kernel("sum", 1, lambda x: x)

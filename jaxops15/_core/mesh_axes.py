@@ -1,0 +1,98 @@
+"""Explicit and manual mesh axes, which are part of an array's type."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxops15._core.arguments import compute_dtype
+from jaxops15._core.signature import Call, Label, Signature
+
+_Split = dict[Label, tuple[str, ...]]
+
+
+def vary_alike(operands: Sequence[Array]) -> list[Array]:
+    """Inside shard_map, casts operands to one set of varying axes. This transposes to psum."""
+    varying = [jax.typeof(a).manual_axis_type.varying for a in operands]
+    union = frozenset().union(*varying)
+    return [
+        jax.lax.pcast(a, tuple(union - own), to="varying") if union - own else a
+        for a, own in zip(operands, varying, strict=True)
+    ]
+
+
+def is_split(types: Sequence[Any]) -> bool:
+    return any(any(a.sharding.spec) for a in types)
+
+
+def result_sharding(signature: Signature, types: Sequence[Any], call: Call) -> jax.NamedSharding:
+    spec = _spec(
+        _split(signature, types), signature.labels(types)[-1], signature.result_shape(types, call)
+    )
+    return jax.NamedSharding(_mesh(types), spec)
+
+
+def per_shard(
+    function: Callable[..., Array], signature: Signature, operands: Sequence[Array], call: Call
+) -> Array:
+    """Calls `function(*shards, call=...)` on each device, and adds up partial sums."""
+    types = [jax.typeof(a) for a in operands]
+    if not is_split(types):
+        return function(*operands, call=call)
+
+    mesh, split = _mesh(types), _split(signature, types)
+    specs = tuple(
+        _spec(split, labels, a.shape)
+        for a, labels in zip(types, signature.labels(types)[:-1], strict=True)
+    )
+    summed = tuple(name for i in split if signature.is_summed(i, call) for name in split[i])
+
+    def local(*shards: Array) -> Array:
+        unrounded = call.but(dtype=compute_dtype(call.dtype)) if summed else call
+        return jax.lax.psum(function(*vary_alike(shards), call=unrounded), summed).astype(
+            call.dtype
+        )
+
+    placed = (
+        jax.reshard(a, jax.NamedSharding(mesh, spec))
+        for a, spec in zip(operands, specs, strict=True)
+    )
+    return jax.shard_map(
+        local,
+        mesh=mesh,
+        axis_names=set(mesh.explicit_axes),
+        in_specs=specs,
+        out_specs=result_sharding(signature, types, call).spec,
+    )(*placed)
+
+
+def placed_like(array: Array, wanted: Any) -> Array:
+    """Gives an array the explicit sharding of a type."""
+    have = jax.typeof(array).sharding
+    if have.spec == wanted.sharding.spec:
+        return array
+    return jax.reshard(
+        array, jax.NamedSharding(_mesh([wanted, jax.typeof(array)]), wanted.sharding.spec)
+    )
+
+
+def _mesh(types: Sequence[Any]) -> Any:
+    meshes = [a.sharding.mesh for a in types]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def _split(signature: Signature, types: Sequence[Any]) -> _Split:
+    """The mesh axes of each dimension. Where claims conflict, the first wins and the rest gather."""
+    split: _Split = {}
+    for label in (*range(signature.batch_rank(types)), *signature.splittable):
+        for a, labels in zip(types, signature.labels(types)[:-1], strict=True):
+            if label in labels and label not in split and a.shape[labels.index(label)] != 1:
+                names = tuple(jax.tree.leaves(a.sharding.spec[labels.index(label)]))
+                if names and not any(set(names) & set(taken) for taken in split.values()):
+                    split[label] = names
+    return split
+
+
+def _spec(split: _Split, labels: Sequence[Label], shape: Sequence[Any]) -> jax.P:
+    return jax.P(*(None if n == 1 else split.get(i) for i, n in zip(labels, shape, strict=True)))

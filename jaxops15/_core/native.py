@@ -1,0 +1,88 @@
+"""Loads the compiled modules and registers their handlers with XLA."""
+
+import importlib
+import importlib.util
+import os
+import pathlib
+import re
+from types import ModuleType
+
+import jax
+
+
+def target(kernel: str) -> str:
+    """The custom-call target of a kernel.
+
+    Exported programs store this name. A change to a target's operands, attributes or meaning needs
+    a new version, beside which the old one keeps working.
+    """
+    return f"jaxops15_{kernel}_v1"
+
+
+def use_instruction_set(name: str) -> None:
+    """Switches the CPU kernels, also under programs that are already compiled."""
+    global instruction_set
+    if name not in INSTRUCTION_SETS:
+        raise ValueError(
+            f"JAXOPS15_CPU_ISA is {name!r}, but this processor runs {', '.join(INSTRUCTION_SETS)}. "
+            "Choose one of those, or unset it to get the fastest."
+        )
+    cpu.load_kernels(str(pathlib.Path(str(cpu.__file__)).with_name(f"libkernels_{name}.so")))
+    instruction_set = name
+
+
+def _runtime_ffi_version() -> tuple[int, int]:
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
+    major, minor = re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)
+    return int(major), int(minor)
+
+
+def _import(name: str) -> ModuleType:
+    """A compiled module that this JAX can load.
+
+    XLA accepts a handler of too new a version in silence, and then fails to start its back end.
+    """
+    module = importlib.import_module(f"jaxops15.{name}")
+    built, running = module.ffi_version, _runtime_ffi_version()
+    if built[0] != running[0] or built > running:
+        raise ImportError(
+            f"jaxops15 was built for XLA FFI {built[0]}.{built[1]}, which JAX {jax.__version__} "
+            f"(FFI {running[0]}.{running[1]}) cannot load. Upgrade JAX, or rebuild jaxops15 against "
+            "this one with pip install --no-build-isolation."
+        )
+    return module
+
+
+def _register(module: ModuleType, platform: str) -> None:
+    for kernel, handler in module.handlers.items():
+        jax.ffi.register_ffi_target(target(kernel), handler, platform=platform)
+
+
+def _load_cuda() -> str | None:
+    """Registers the CUDA handlers, or says why not and what to do."""
+    if importlib.util.find_spec("jaxops15._cuda") is None:
+        return (
+            "jaxops15 was built without CUDA, because nvcc was not found or JAXOPS15_CUDA was OFF; "
+            "put nvcc on PATH and reinstall it"
+        )
+    try:
+        _register(_import("_cuda"), "CUDA")
+    except ImportError as error:
+        return f"the CUDA module did not load ({error}); reinstall jaxops15 on this machine"
+    return None
+
+
+if importlib.util.find_spec("jaxops15._cpu") is None:
+    raise ImportError(
+        "jaxops15 is not compiled for this Python. Run `pip install .` in its folder."
+    )
+
+cpu = _import("_cpu")
+INSTRUCTION_SETS: tuple[str, ...] = tuple(cpu.instruction_sets())
+instruction_set: str
+use_instruction_set(os.environ.get("JAXOPS15_CPU_ISA") or INSTRUCTION_SETS[-1])
+
+_register(cpu, "cpu")
+for _kernel in cpu.handlers:
+    jax.ffi.register_ffi_target_as_batch_partitionable(target(_kernel))
+CUDA_ABSENT_REASON = _load_cuda()
