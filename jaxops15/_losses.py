@@ -163,7 +163,8 @@ def _sum_partials(g: Array, *operands: Array) -> list[tuple | None]:
 
 def _mean_partials(g: Array, *operands: Array) -> list[tuple | None]:
     *terms, count = operands
-    return [*_sum_partials(g.astype(count.dtype) / jnp.maximum(count, 1), *terms), None]
+    count = jnp.maximum(count, 1)
+    return [*_sum_partials(jnp.astype(g, count.dtype) / count, *terms), None]
 
 
 define_partials(_sum, _sum_partials)

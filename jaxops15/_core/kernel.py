@@ -60,7 +60,8 @@ class Kernel:
             result = self._reference(*wide, sum_axes=call.sum_axes, **dict(call.attributes))
             return result.astype(call.dtype)
 
-        return mesh_axes.per_shard(local, self.signature, operands, call)
+        # Inside a transformation, a constant may have become a Python scalar.
+        return mesh_axes.per_shard(local, self.signature, [*map(jnp.asarray, operands)], call)
 
     def _result_type(self, *operands: Any, call: Call, **_: Any) -> Any:
         # An operand's type brings along the mesh axes that it varies over.

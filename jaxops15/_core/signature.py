@@ -51,7 +51,7 @@ class Signature:
         self.splittable = splittable
 
     def batch_rank(self, operands: Sequence[Any]) -> int:
-        return operands[0].ndim - len(self.operands[0])
+        return np.ndim(operands[0]) - len(self.operands[0])
 
     def labels(self, operands: Sequence[Any]) -> list[tuple[Label, ...]]:
         """Of each operand's dimensions, and lastly of the result's."""
@@ -61,7 +61,7 @@ class Signature:
     def sizes(self, operands: Sequence[Any]) -> dict[Label, Any]:
         sizes: dict[Label, Any] = {}
         for operand, labels in zip(operands, self.labels(operands)[:-1], strict=True):
-            for label, size in zip(labels, operand.shape, strict=True):
+            for label, size in zip(labels, np.shape(operand), strict=True):
                 if sizes.get(label, 1) == 1:
                     sizes[label] = size
         return sizes
