@@ -85,8 +85,8 @@ def addcmul(
 ) -> Array:
     """`input + value * tensor1 * tensor2`, in one pass. Like `torch.addcmul`.
 
-    All four arguments broadcast, promote and are differentiable, and a new `value` compiles nothing.
-    If all are integers or booleans, so is the result. Half types are rounded only at the end.
+    All four arguments broadcast, promote and are differentiable, and a new `value` compiles
+    nothing. If all are integers, so is the result. Half types are rounded only at the end.
 
     >>> jaxops15.addcmul(1, jnp.array([2, 3]), 4, value=0.5)
     Array([5., 7.], dtype=float32, weak_type=True)

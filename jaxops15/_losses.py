@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops15._core import arguments
+from jaxops15._core import arguments, mesh_axes
 from jaxops15._core.maps import SUM, define_partials, derivative_kernel, map_kernel
 from jaxops15._core.signature import Call
 
@@ -163,7 +163,7 @@ def _sum_partials(g: Array, *operands: Array) -> list[tuple | None]:
 
 def _mean_partials(g: Array, *operands: Array) -> list[tuple | None]:
     *terms, count = operands
-    count = jnp.maximum(count, 1)
+    count = mesh_axes.placed_like(jnp.maximum(count, 1), jax.typeof(g))
     return [*_sum_partials(jnp.astype(g, count.dtype) / count, *terms), None]
 
 

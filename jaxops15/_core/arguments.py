@@ -101,8 +101,8 @@ def kernel_dtype(dtype: DTypeLike, *operands: Array) -> np.dtype:
 def as_operands(dtype: DTypeLike, *arrays: Array) -> list[Array]:
     """Floating arrays of equal rank, for a kernel whose result has `dtype`.
 
-    Kernels widen half types as they load. Everything else goes to the compute dtype, never to a half
-    type: a Python scalar or an integer would be rounded, or overflow, on its way in.
+    Kernels widen half types as they load. Everything else goes to the compute dtype, never to a
+    half type: a Python scalar or an integer would be rounded, or overflow, on its way in.
     """
     compute, rank = compute_dtype(dtype), max(a.ndim for a in arrays)
     return [

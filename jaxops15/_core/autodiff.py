@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
@@ -36,19 +35,15 @@ def define_gradient(kernel: Kernel, fwd: Callable[..., Any], bwd: Callable[..., 
     ad.primitive_jvps[kernel.primitive] = jvp
 
 
-def define_linear(kernel: Kernel, transpose: Kernel, *, transpose_sums: bool = True) -> None:
+def define_linear(kernel: Kernel, transpose: Callable[..., Array]) -> None:
     """Differentiates a kernel that is linear in its first operand.
 
-    Args:
-        kernel: A backward kernel, or its transpose.
-        transpose: Takes the same operands after the first.
-        transpose_sums: Whether `transpose` can sum over batch dimensions itself.
+    `transpose(wanted, g, *other_operands, call=call)` gives that operand's cotangent, of type
+    `wanted`.
     """
 
-    def transpose_rule(g: Any, linear: Any, *rest: Array, call: Call) -> list[Any]:
-        if isinstance(g, ad.Zero):
-            return [None] * (1 + len(rest))
-        result = cotangent(linear.aval, transpose, g, *rest, call=call, sums=transpose_sums)
+    def transpose_rule(g: Any, linear: Any, *rest: Array, call: Call) -> list[Array | None]:
+        result = None if isinstance(g, ad.Zero) else transpose(linear.aval, g, *rest, call=call)
         return [result, *(None for _ in rest)]
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Any], call: Call) -> tuple[Array, Any]:
@@ -68,22 +63,21 @@ def define_linear(kernel: Kernel, transpose: Kernel, *, transpose_sums: bool = T
     ad.primitive_jvps[kernel.primitive] = jvp
 
 
-def cotangent(
-    wanted: Any, kernel: Kernel, *operands: Array, call: Call, sums: bool = True
-) -> Array:
+def cotangent(kernel: Kernel, wanted: Any, *operands: Array, call: Call) -> Array:
     """Calls a backward kernel for an operand of type `wanted`, and undoes that one's broadcasting.
 
     The kernel sums as it goes, so the gradient of a shared operand is never built per batch.
     """
+    axes = broadcast_axes(kernel, wanted, operands)
+    result = kernel(*operands, call=Call(wanted.dtype, wanted.weak_type, axes, call.attributes))
+    return mesh_axes.placed_like(result, wanted)
+
+
+def broadcast_axes(kernel: Kernel, wanted: Any, operands: Sequence[Array]) -> tuple[int, ...]:
+    """The batch dimensions that the operands have and an array of type `wanted` lacks."""
     sizes = kernel.signature.sizes(operands)
     batch = range(kernel.signature.batch_rank(operands))
-    axes = tuple(i for i in batch if wanted.shape[i] == 1 != sizes[i])
-    result = kernel(
-        *operands, call=Call(wanted.dtype, wanted.weak_type, axes if sums else (), call.attributes)
-    )
-    if not sums:
-        result = result.sum(axes, keepdims=True)
-    return mesh_axes.placed_like(jnp.broadcast_to(result, wanted.shape), wanted)
+    return tuple(i for i in batch if wanted.shape[i] == 1 != sizes[i])
 
 
 def _moving(tangents: Sequence[Any]) -> dict[int, Array]:

@@ -14,6 +14,7 @@ from jaxops15._core import lowering, mesh_axes, native
 from jaxops15._core.arguments import compute_dtype
 from jaxops15._core.signature import Call, Signature
 
+# Those that have handlers.
 KERNELS: dict[str, "Kernel"] = {}
 
 
@@ -27,6 +28,7 @@ class Kernel:
             **attributes)`. Its floating operands arrive in the compute dtype.
         cuda_scratch: The bytes of scratch that the CUDA handler would like, as
             `cuda_scratch(operands, call)` of abstract operands. Handlers make do with less.
+            Without this, the kernel has no handlers, and is its reference on every platform.
     """
 
     def __init__(
@@ -34,7 +36,7 @@ class Kernel:
         name: str,
         signature: Signature,
         reference: Callable[..., Array],
-        cuda_scratch: lowering.Scratch,
+        cuda_scratch: lowering.Scratch | None = None,
     ) -> None:
         self.name = name
         self.signature = signature
@@ -46,7 +48,8 @@ class Kernel:
         self.primitive.def_abstract_eval(self._result_type)
         batching.primitive_batchers[self.primitive] = self._batch
         lowering.register(self)
-        KERNELS[name] = self
+        if cuda_scratch:
+            KERNELS[name] = self
 
     def __call__(self, *operands: Array, call: Call) -> Array:
         return self.primitive.bind(*mesh_axes.vary_alike(operands), call=call)

@@ -19,10 +19,11 @@ Scratch = Callable[[Sequence[Any], Call], Any]
 
 
 def register(kernel: "Kernel") -> None:
-    cpu = functools.partial(lower_native, kernel, native.target(kernel.name), None)
     mlir.register_lowering(kernel.primitive, functools.partial(lower_reference, kernel))
-    mlir.register_lowering(kernel.primitive, cpu, platform="cpu")
-    mlir.register_lowering(kernel.primitive, functools.partial(_lower_cuda, kernel), "cuda")
+    if kernel.cuda_scratch:
+        cpu = functools.partial(lower_native, kernel, native.target(kernel.name), None)
+        mlir.register_lowering(kernel.primitive, cpu, "cpu")
+        mlir.register_lowering(kernel.primitive, functools.partial(_lower_cuda, kernel), "cuda")
 
 
 def lower_reference(kernel: "Kernel", ctx: Any, *operands: Any, call: Call, **_: Any) -> Any:

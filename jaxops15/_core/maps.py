@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops15._core import autodiff
+from jaxops15._core import autodiff, mesh_axes
+from jaxops15._core.arguments import compute_dtype
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Signature
 
@@ -35,13 +36,24 @@ def map_kernel(
         terms = math.prod(signature.sizes(operands).values()) if call.sum_axes else 0
         return 8 * jax.core.min_dim(terms // _TERMS_PER_PARTIAL_SUM, _MOST_PARTIAL_SUMS)
 
-    return Kernel(name, signature, reference, scratch)
+    return Kernel(name, signature, reference, cuda_scratch=scratch)
 
 
 def derivative_kernel(name: str, arity: int, formula: Callable[..., Array]) -> Kernel:
     """A map that is linear in its first operand. Being diagonal, it is its own transpose."""
     kernel = map_kernel(name, arity, formula)
-    autodiff.define_linear(kernel, kernel)
+
+    def transpose(wanted: Any, *operands: Array, call: Call) -> Array:
+        sizes = kernel.signature.sizes(operands)
+        shape = tuple(1 if sizes[i] == 1 else size for i, size in enumerate(wanted.shape))
+        if shape == wanted.shape:
+            return autodiff.cotangent(kernel, wanted, *operands, call=call)
+        narrow = mesh_axes.narrowed(wanted, shape).update(dtype=compute_dtype(wanted.dtype))
+        like = jnp.zeros(wanted.shape, bool, out_sharding=mesh_axes.explicit_sharding(wanted))
+        result = autodiff.cotangent(kernel, narrow, *operands, call=call)
+        return _BROADCAST(result, like, call=Call(wanted.dtype, wanted.weak_type))
+
+    autodiff.define_linear(kernel, transpose)
     return kernel
 
 
@@ -57,7 +69,9 @@ def define_partials(kernel: Kernel, partials: Callable[..., Sequence[tuple | Non
 
     def bwd(call: Call, operands: Sequence[Array], g: Array) -> tuple[Array | None, ...]:
         return tuple(
-            partial and autodiff.cotangent(jax.typeof(operand), *partial, call=call)
+            autodiff.cotangent(partial[0], jax.typeof(operand), *partial[1:], call=call)
+            if partial
+            else None
             for operand, partial in zip(operands, partials(g, *operands), strict=True)
         )
 
@@ -65,3 +79,12 @@ def define_partials(kernel: Kernel, partials: Callable[..., Sequence[tuple | Non
 
 
 SUM = derivative_kernel("sum", 1, lambda x: x)
+
+# Broadcasts to the shape of a second operand, which is never read. Unlike JAX's own broadcast it
+# transposes to SUM, so a gradient that is turned into a tangent and back stays native.
+_BROADCAST = Kernel(
+    "broadcast", Signature(",->"), lambda x, like, sum_axes: jnp.broadcast_arrays(x, like)[0]
+)
+autodiff.define_linear(
+    _BROADCAST, lambda wanted, g, _, call: autodiff.cotangent(SUM, wanted, g, call=call)
+)

@@ -68,13 +68,21 @@ def per_shard(
 
 
 def placed_like(array: Array, wanted: Any) -> Array:
-    """Gives an array the explicit sharding of a type."""
-    have = jax.typeof(array).sharding
-    if have.spec == wanted.sharding.spec:
+    """Gives an array the explicit sharding of a type that it broadcasts to."""
+    have, spec = jax.typeof(array), narrowed(wanted, array.shape).sharding.spec
+    if have.sharding.spec == spec:
         return array
-    return jax.reshard(
-        array, jax.NamedSharding(_mesh([wanted, jax.typeof(array)]), wanted.sharding.spec)
-    )
+    return jax.reshard(array, jax.NamedSharding(_mesh([wanted, have]), spec))
+
+
+def explicit_sharding(aval: Any) -> jax.NamedSharding | None:
+    return aval.sharding if is_split([aval]) else None
+
+
+def narrowed(aval: Any, shape: Sequence[Any]) -> Any:
+    """A type with some of its dimensions cut down to size one, and so no longer split."""
+    spec = (None if n == 1 else axes for n, axes in zip(shape, aval.sharding.spec, strict=True))
+    return aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P(*spec)))
 
 
 def _mesh(types: Sequence[Any]) -> Any:
@@ -83,7 +91,7 @@ def _mesh(types: Sequence[Any]) -> Any:
 
 
 def _split(signature: Signature, types: Sequence[Any]) -> _Split:
-    """The mesh axes of each dimension. Where claims conflict, the first wins and the rest gather."""
+    """The mesh axes of each dimension. Of conflicting claims, the first wins and the rest gather."""
     split: _Split = {}
     for label in (*range(signature.batch_rank(types)), *signature.splittable):
         for a, labels in zip(types, signature.labels(types)[:-1], strict=True):

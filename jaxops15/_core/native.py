@@ -47,8 +47,8 @@ def _import(name: str) -> ModuleType:
     if built[0] != running[0] or built > running:
         raise ImportError(
             f"jaxops15 was built for XLA FFI {built[0]}.{built[1]}, which JAX {jax.__version__} "
-            f"(FFI {running[0]}.{running[1]}) cannot load. Upgrade JAX, or rebuild jaxops15 against "
-            "this one with pip install --no-build-isolation."
+            f"(FFI {running[0]}.{running[1]}) cannot load. Upgrade JAX, or rebuild jaxops15 "
+            "against this one with pip install --no-build-isolation."
         )
     return module
 

@@ -21,8 +21,8 @@ def cdist(
 ) -> Array:
     """Distances between all pairs of rows. Like `torch.cdist` and `scipy.spatial.distance.cdist`.
 
-    Every distance is within 1e-5 of the exact one in float32, however close the rows and however far
-    from the origin, and equal rows give exactly 0.
+    Every distance is within 1e-5 of the exact one in float32, however close the rows and however
+    far from the origin, and equal rows give exactly 0.
 
     A pair whose cotangent is zero adds nothing to the gradient, even if its rows hold NaN. Nor does
     a coincident pair add to any derivative where the distance has a kink. So the Hessian of
@@ -73,8 +73,9 @@ def _check(arrays: dict[str, Array]) -> None:
     x1, x2 = arrays.values()
     if x1.shape[-1] != x2.shape[-1]:
         raise ValueError(
-            f"cdist: x1 {x1.shape} and x2 {x2.shape} must have equally many features, but their last "
-            f"dimensions are {x1.shape[-1]} and {x2.shape[-1]}. Points are rows; transpose if need be."
+            f"cdist: x1 {x1.shape} and x2 {x2.shape} must have equally many features, but their "
+            f"last dimensions are {x1.shape[-1]} and {x2.shape[-1]}. Points are rows: transpose an "
+            "array that has them as columns."
         )
     batches = {name: a.shape[:-2] for name, a in arrays.items()}
     arguments.require_broadcastable("cdist", "batch shape", batches)
@@ -96,8 +97,8 @@ def _bwd(call: Call, residuals: tuple, g: Array) -> tuple[Array, Array]:
     if ties is not None:  # The features that attain the maximum share its gradient.
         g = g.astype(ties.dtype) / ties
     return (
-        autodiff.cotangent(jax.typeof(x1), kernels.grad_x1, g, x1, x2, distances, call=call),
-        autodiff.cotangent(jax.typeof(x2), kernels.grad_x2, g, x1, x2, distances, call=call),
+        autodiff.cotangent(kernels.grad_x1, jax.typeof(x1), g, x1, x2, distances, call=call),
+        autodiff.cotangent(kernels.grad_x2, jax.typeof(x2), g, x1, x2, distances, call=call),
     )
 
 

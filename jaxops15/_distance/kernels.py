@@ -1,10 +1,13 @@
 """The pairwise kernels. x1 is (n, d) and x2 is (m, d); all take the attributes `metric` and `p`."""
 
 import functools
+from typing import Any
 
-from jaxops15._core import autodiff
+from jax import Array
+
+from jaxops15._core import autodiff, mesh_axes
 from jaxops15._core.kernel import Kernel
-from jaxops15._core.signature import Signature
+from jaxops15._core.signature import Call, Signature
 from jaxops15._distance import reference, scratch
 
 
@@ -22,8 +25,16 @@ def _backward(side: int, rows: str) -> Kernel:
         functools.partial(reference.jvp, side),
         functools.partial(scratch.for_jvp, side),
     )
-    autodiff.define_linear(vjp, jvp, transpose_sums=False)
-    autodiff.define_linear(jvp, vjp)
+
+    def push(wanted: Any, *operands: Array, call: Call) -> Array:
+        # Distances are never summed over batches natively; only a shared cotangent asks for it.
+        per_batch = jvp(*operands, call=Call(wanted.dtype, wanted.weak_type, (), call.attributes))
+        if axes := autodiff.broadcast_axes(jvp, wanted, operands):
+            per_batch = per_batch.sum(axes, keepdims=True)
+        return mesh_axes.placed_like(per_batch, wanted)
+
+    autodiff.define_linear(vjp, push)
+    autodiff.define_linear(jvp, functools.partial(autodiff.cotangent, vjp))
     return vjp
 
 

@@ -1,4 +1,4 @@
-"""The metrics: their names, and their mathematics in plain JAX. src/ops/metrics.h has the kernels."""
+"""The metrics: their names, and their mathematics in plain JAX, after src/ops/metrics.h."""
 
 import dataclasses
 import math
@@ -113,9 +113,10 @@ def resolve(function: str, metric: Any, p: Any) -> tuple[str, float]:
         p = _static_number(function, p)
     if not p >= 0:
         raise ValueError(f"{function}: p must be a number from 0 to infinity, not {p}.")
-    if metric is not None and (not isinstance(metric, str) or metric not in _ORDERS):
+    metric = "minkowski" if metric is None else metric
+    if not isinstance(metric, str) or metric not in _ORDERS:
         raise ValueError(f"{function}: unknown metric {metric!r}. Use one of {', '.join(_ORDERS)}.")
-    order = _ORDERS.get(metric)
+    order = _ORDERS[metric]
     if order is None:
         return _BY_ORDER.get(p, "minkowski"), p
     if p not in (order, _DEFAULT_P):
@@ -131,5 +132,5 @@ def _static_number(function: str, p: Any) -> float:
         return float(p)
     raise TypeError(
         f"{function}: p must be a real number that is known while tracing, not {p!r}. "
-        "Under jit, close over it or list it in static_argnames."
+        "Under jit, close over it or list it in static_argnames. A metric's name goes in metric=."
     )
