@@ -1,0 +1,180 @@
+"""The table of ops. A row gives an op its value, dtype, gradient, vmap and sharding tests."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import exact
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops15
+
+bce = jaxops15.binary_cross_entropy_with_logits
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """Every argument of `function` is a differentiable array."""
+
+    name: str
+    function: Callable
+    ranges: dict  # Each argument's shape, and the interval that it is drawn from.
+    exact: Callable  # In extended precision.
+    plain: Callable  # In jax.numpy, for JAX to differentiate.
+    bound: float  # Relative, in float32.
+    kernels: tuple  # The forward kernel, then each argument's backward kernel.
+
+    def arguments(self, rng, dtype="float32", batch=()):
+        return tuple(
+            jnp.asarray(rng.uniform(low, high, (*batch, *shape)), dtype)
+            for shape, low, high in self.ranges.values()
+        )
+
+    @property
+    def argnums(self):
+        return tuple(range(len(self.ranges)))
+
+
+def bce_op(name, reduce, kernel, bound, **options):
+    def plain(x, y, w, pos):
+        return reduce(w * (pos * y * jax.nn.softplus(-x) + (1 - y) * jax.nn.softplus(x)))
+
+    return Op(
+        name,
+        lambda x, y, w, pos: bce(x, y, w, pos_weight=pos, **options),
+        {
+            "input": ((8, 19), -6, 6),
+            "target": ((8, 19), 0, 1),
+            "weight": ((8, 1), 0.5, 2),
+            "pos_weight": ((19,), 0.5, 2),
+        },
+        lambda *args: reduce(exact.bce(*args)),
+        plain,
+        bound,
+        (kernel, *(f"bce_grad_{k}" for k in ("input", "target", "weight", "pos_weight"))),
+    )
+
+
+def cdist_op(name, **metric):
+    def plain(x, y):
+        delta = x[..., :, None, :] - y[..., None, :, :]
+        if "metric" in metric:
+            return (delta**2).sum(-1)
+        return jnp.linalg.norm(delta, metric["p"], axis=-1)
+
+    return Op(
+        name,
+        functools.partial(jaxops15.cdist, **metric),
+        {"x1": ((8, 5), -2, 2), "x2": ((12, 5), -2, 2)},
+        functools.partial(exact.cdist, **metric),
+        plain,
+        exact.distance_bound(**metric),
+        ("cdist", "cdist_vjp_x1", "cdist_vjp_x2"),
+    )
+
+
+def addcmul_formula(input, tensor1, tensor2, value):
+    return input + value * tensor1 * tensor2
+
+
+# One of each operator, and one of each kind of result: what the costlier tests run on.
+MAIN = [
+    Op(
+        "atanh",
+        jaxops15.atanh,
+        {"x": ((8, 19), -0.95, 0.95)},
+        lambda x: np.arctanh(exact.wide(x)),
+        jnp.arctanh,
+        2 * 2.0**-23,
+        ("atanh", "atanh_grad"),
+    ),
+    Op(
+        "reciprocal",
+        jaxops15.reciprocal,
+        {"x": ((8, 19), 0.2, 5)},
+        lambda x: 1 / exact.wide(x),
+        jnp.reciprocal,
+        2.0**-24,
+        ("reciprocal", "reciprocal_grad"),
+    ),
+    Op(
+        "addcmul",
+        lambda a, b, c, value: jaxops15.addcmul(a, b, c, value=value),
+        {
+            "input": ((19,), 0.5, 2),
+            "tensor1": ((8, 19), 0.5, 2),
+            "tensor2": ((8, 1), 0.5, 2),
+            "value": ((), 0.5, 2),
+        },
+        lambda *args: addcmul_formula(*map(exact.wide, args)),
+        addcmul_formula,
+        3 * 2.0**-24,
+        ("addcmul", "sum", "addcmul_grad", "addcmul_grad", "addcmul_grad"),
+    ),
+    bce_op("bce-mean", lambda a: a.mean(), "bce_mean", 2e-6),
+    cdist_op("cdist", p=2),
+]
+OPS = [
+    *MAIN,
+    bce_op("bce-none", lambda a: a, "bce", 1e-6, reduction="none"),
+    bce_op("bce-sum-rows", lambda a: a.sum(-1), "bce", 2e-6, reduction="sum", axis=-1),
+    bce_op("bce-mean-columns", lambda a: a.mean(0), "bce_mean", 2e-6, axis=0),
+    cdist_op("cdist-sqeuclidean", metric="sqeuclidean"),
+    *(cdist_op(f"cdist-{p}", p=p) for p in (0.5, 1, 1.5, 3, 4, 5, 7, np.inf)),
+]
+
+
+def each(ops):
+    return pytest.mark.parametrize("op", ops, ids=lambda op: op.name)
+
+
+def named(*names):
+    return [op for op in OPS if op.name in names]
+
+
+# A wrong call, the exception, and what its message must say.
+M, V = np.ones((2, 3), "float32"), np.ones(3, "float32")
+ERRORS = [
+    (lambda: jaxops15.atanh([0.5]), TypeError, "x must be an array.*list.*jnp.asarray"),
+    (lambda: jaxops15.reciprocal(None), TypeError, "x must be an array.*NoneType"),
+    (lambda: jaxops15.atanh(jax.random.key(0)), TypeError, "x must hold numbers, not key"),
+    (
+        lambda: jaxops15.addcmul(M, V, M.T),
+        ValueError,
+        r"input's shape \(2, 3\) and tensor2's \(3, 2\).*dimension -1 has sizes 3 and 2.*Make",
+    ),
+    (lambda: jaxops15.addcmul(1, V, 1, value=V[:2]), ValueError, r"value's shape \(2,\)"),
+    (lambda: bce(V[:, None], V), ValueError, r"target has shape \(3,\).*\(3, 1\).*Reshape"),
+    (lambda: bce(M, V), ValueError, r"target has shape \(3,\).*broadcast_to"),
+    (lambda: bce(V, V, M), ValueError, r"weight has shape \(2, 3\).*input's shape \(3,\)"),
+    (lambda: bce(M, M, pos_weight=V[:2]), ValueError, r"pos_weight has shape \(2,\)"),
+    (lambda: bce(M, M, where=M.T > 0), ValueError, r"where has shape \(3, 2\)"),
+    (lambda: bce(M, M, where=M), TypeError, "where must be boolean, not float32.*mask != 0"),
+    (lambda: bce(M, M, reduction="avg"), ValueError, "reduction.*'mean', 'sum', 'none'.*'avg'"),
+    (lambda: bce(M, M, reduction=None), ValueError, "reduction must be one of"),
+    (lambda: bce(M, M, axis=2), ValueError, r"axis=\(2,\).*rank 2.*from -2 to 1"),
+    (lambda: bce(M, M, axis=(0, -2)), ValueError, "at most once"),
+    (lambda: bce(M, M, axis=0.5), TypeError, "axis must be None, an integer.*0.5"),
+    (lambda: bce(M, M, axis=0, reduction="none"), ValueError, "axis=0 needs reduction"),
+    (lambda: bce(M * 1j, M), TypeError, "input must be real, not complex64"),
+    (lambda: bce(M, M, dtype="int32"), TypeError, "dtype must be a floating type.*int32"),
+    (lambda: jaxops15.cdist(V, M), ValueError, r"x1 must have shape.*\(3,\).*reshape"),
+    (lambda: jaxops15.cdist(M, 1.0), ValueError, r"x2 must have shape.*\(\)"),
+    (lambda: jaxops15.cdist(M, M.T), ValueError, r"x1 \(2, 3\) and x2 \(3, 2\).*are 3 and 2"),
+    (
+        lambda: jaxops15.cdist(np.stack([M] * 2), np.stack([M] * 3)),
+        ValueError,
+        r"x1's batch shape \(2,\) and x2's \(3,\)",
+    ),
+    (lambda: jaxops15.cdist(M, M, -1), ValueError, "p must be.*0 to infinity, not -1"),
+    (lambda: jaxops15.cdist(M, M, np.nan), ValueError, "p must be.*not nan"),
+    (lambda: jaxops15.cdist(M, M, "euclidean"), TypeError, "p must be a real number.*metric="),
+    (lambda: jax.jit(jaxops15.cdist)(M, M, 2.0), TypeError, "p must be.*static_argnames"),
+    (lambda: jaxops15.cdist(M, M, metric="l2"), ValueError, "metric 'l2'.*chebyshev, cityblock"),
+    (lambda: jaxops15.cdist(M, M, 3, metric="cityblock"), ValueError, "p=3.0 contradicts"),
+    (lambda: jaxops15.cdist(M, M * 1j), TypeError, "x2 must be real, not complex64"),
+    (lambda: jaxops15.cdist(M, M, dtype=bool), TypeError, "dtype must be a floating type"),
+]
