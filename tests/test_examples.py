@@ -1,0 +1,60 @@
+"""The examples, and the code in the docstrings and the docs."""
+
+import doctest
+import re
+import socket
+
+import jax
+import jax.numpy as jnp
+import matplotlib.image
+import numpy as np
+import pytest
+from processes import ROOT, finish, run, start
+
+import jaxops15
+
+
+def test_digits(tmp_path):
+    output = run("examples/digits.py", "--picture", tmp_path / "digits.png")
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1]) >= 95
+    assert matplotlib.image.imread(tmp_path / "digits.png").std() > 0.1
+
+
+def test_two_processes_match_one():
+    def losses(output, processes):
+        return [*map(float, re.findall(rf"loss ([\d.]+) on {processes} process", output))]
+
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        cluster = "--coordinator", f"127.0.0.1:{unused.getsockname()[1]}", "--processes", 2
+    workers = [start("examples/distributed.py", *cluster, "--index", i) for i in range(2)]
+    try:
+        together, _ = map(finish, workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+    alone = losses(run("examples/distributed.py"), 1)
+    assert len(alone) == 10
+    assert alone[-1] < alone[0] / 2
+    np.testing.assert_allclose(losses(together, 2), alone, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in jaxops15.__all__ if name.islower()])
+def test_docstring(name):
+    names = {"jax": jax, "jnp": jnp, "jaxops15": jaxops15}
+    test = doctest.DocTestParser().get_doctest(
+        getattr(jaxops15, name).__doc__, names, name, None, 0
+    )
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted > 0
+    assert failed == 0
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if ">>>" in p.read_text()], ids=lambda p: p.name)
+def test_page(page):
+    text = page.read_text().replace("```", "\n")
+    with jax.default_device(None):
+        test = doctest.DocTestParser().get_doctest(text, {}, page.name, None, 0)
+        assert doctest.DocTestRunner().run(test).failed == 0
