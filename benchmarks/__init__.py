@@ -1,0 +1,1 @@
+"""Times jaxops15 beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,73 @@
+"""Runs the cases in a process of their own, so that a peer that hangs or dies costs only itself."""
+
+import importlib.metadata
+import importlib.util
+import multiprocessing
+import os
+import pathlib
+import platform
+import re
+from multiprocessing.connection import Connection
+from typing import Any
+
+
+def _serve(pipe: Connection) -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too.
+    import jax
+
+    import jaxops15
+    from benchmarks import distances, elementwise, measure
+
+    cases = {
+        c.name: c for module in (distances, elementwise) for c in module.cases(measure.on_gpu())
+    }
+    packages = filter(importlib.util.find_spec, ("jax", "torch", "scipy"))
+    machine = {
+        "device": jax.devices()[0].device_kind if measure.on_gpu() else _processor(),
+        "cores": measure.cores(),
+        "instruction set": jaxops15.info().instruction_set,
+        **{package: importlib.metadata.version(package) for package in packages},
+    }
+    pipe.send((machine, list(cases)))
+    while True:
+        name, rounds, dropped = pipe.recv()
+        pipe.send(measure.measure(cases[name], rounds, dropped, pipe.send))
+
+
+def _processor() -> str:
+    info = pathlib.Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return model[1] if model else platform.machine()
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self._process.start()
+        theirs.close()
+        self.machine, self.cases = self._pipe.recv()
+
+    def measure(self, case: str, rounds: int, patience: float) -> dict[str, Any]:
+        """A peer whose first call, compilation included, outlasts `patience` is dropped."""
+        dropped: dict[str, str] = {}
+        while True:
+            self._pipe.send((case, rounds, dropped))
+            peer = None
+            try:
+                while self._pipe.poll(patience if peer else None):
+                    if isinstance(message := self._pipe.recv(), dict):
+                        return message
+                    peer = message
+                reason = f"took over {patience:g} s"
+            except EOFError:
+                if peer is None:
+                    raise RuntimeError(f"the benchmark failed in {case!r}") from None
+                reason = "ended the process"
+            dropped[str(peer)] = reason
+            self._process.kill()
+            self._start()

@@ -1,0 +1,43 @@
+"""The benchmark command works. No test judges a time."""
+
+import json
+
+import numpy as np
+from processes import run
+
+from benchmarks import distances, elementwise
+from benchmarks.case import worst
+
+
+def benchmark(folder, *options):
+    files = "--json", folder / "rows.json", "--picture", folder / "rows.png"
+    output = run("-m", "benchmarks", "--rounds", 2, *files, *options)
+    assert (folder / "rows.png").stat().st_size > 0
+    return output, json.loads((folder / "rows.json").read_text())["rows"]
+
+
+def test_a_subset_gives_ratios_errors_and_limits(tmp_path):
+    output, rows = benchmark(tmp_path, "--only", r"^atanh 2\^20|^cdist 2048 x 2048 x 3$")
+    assert [row["limit"] in ("copy", "matmul") for row in rows] == [True, True]
+    for row in rows:
+        assert f"| {row['case']} |" in output
+        assert row["spread"][0] <= row["ratio"] <= row["spread"][1]
+        assert 0 < row["contenders"]["jaxops15"]["error"] < 1e-6
+    assert rows[0]["contenders"]["JAX matmul"]["error"] > 1e-5
+
+
+def test_a_peer_that_takes_too_long_is_left_out(tmp_path):
+    output, (row,) = benchmark(tmp_path, "--only", "eager atanh", "--patience", 1e-6)
+    assert list(row["contenders"]) == ["jaxops15"]
+    assert "left out jnp.arctanh: took over" in output
+
+
+def test_rows_have_distinct_names_on_either_device():
+    for gpu in (False, True):
+        names = [case.name for module in (distances, elementwise) for case in module.cases(gpu)]
+        assert len(set(names)) == len(names)
+
+
+def test_a_nan_or_a_missed_zero_is_an_infinite_error():
+    assert worst([1.5, 0], np.array([1.0, 0])) == 0.5
+    assert worst([1, 1e-9], np.array([1.0, 0])) == worst([np.nan], np.ones(1)) == np.inf
