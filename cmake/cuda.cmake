@@ -1,0 +1,64 @@
+# The CUDA module, and the same kernels compiled for the CPU, which only the tests use.
+
+set(cuda_kernels distances.cu jvp.cu map.cu run.cu vjp.cu)
+list(TRANSFORM cuda_kernels PREPEND "${PROJECT_SOURCE_DIR}/src/cuda/")
+
+string(TOUPPER "${JAXOPS15_CUDA}" build_cuda)
+if(build_cuda AND NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # The last also as PTX, for later GPUs.
+endif()
+if(build_cuda STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  set(build_cuda OFF)
+  if(CMAKE_CUDA_COMPILER)
+    execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE nvcc_version)
+    if(nvcc_version MATCHES "release ([0-9]+)" AND CMAKE_MATCH_1 GREATER_EQUAL 12)  # For C++20.
+      set(build_cuda ON)
+    endif()
+  endif()
+  if(NOT build_cuda)
+    message(STATUS "Building without CUDA: found no working nvcc of version 12 or later")
+  endif()
+endif()
+
+if(build_cuda)
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+
+  add_library(cuda_kernels STATIC ${cuda_kernels})
+  target_link_libraries(cuda_kernels PRIVATE settings)
+  # As on the CPU, a multiply-add is fused only where the source says so.
+  target_compile_options(cuda_kernels PRIVATE --fmad=false -Xcompiler=-ffp-contract=off,-Wall,-Wextra
+    "$<$<BOOL:${JAXOPS15_WERROR}>:--Werror=all-warnings>")
+
+  add_module(_cuda ffi/cuda_module.cc)
+  target_link_libraries(_cuda PRIVATE cuda_kernels)
+  # JAX brings a CUDA runtime of its own, which must not be confused with this one.
+  target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL")
+endif()
+
+if(JAXOPS15_EMULATE_CUDA)
+  # A source file has one language, so each kernel gets a C++ file that includes it.
+  set(emulated_kernels)
+  foreach(kernel IN LISTS cuda_kernels)
+    cmake_path(GET kernel STEM name)
+    file(CONFIGURE OUTPUT "emulated/${name}.cc" CONTENT "#include \"${kernel}\"\n")
+    list(APPEND emulated_kernels "${CMAKE_CURRENT_BINARY_DIR}/emulated/${name}.cc")
+  endforeach()
+
+  add_module(_cuda_emulated NOMINSIZE ${emulated_kernels}
+    tests/emulation/instructions.cc tests/emulation/machine.cc tests/emulation/module.cc)
+  # Its cuda/platform.h is found first.
+  target_include_directories(_cuda_emulated BEFORE PRIVATE tests/emulation ffi)
+  target_compile_options(_cuda_emulated PRIVATE -O1 -fno-strict-aliasing)
+
+  # A GPU fuses every fma. Without the instruction, the C library does so more slowly.
+  include(CheckCXXSourceRuns)
+  check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"fma\"); }" HOST_HAS_X86_FMA)
+  target_compile_options(_cuda_emulated PRIVATE
+    "$<IF:$<BOOL:${HOST_HAS_X86_FMA}>,-mfma;-mf16c,-D__FP_FAST_FMA>")
+endif()

@@ -1,0 +1,27 @@
+// A custom call to the CUDA kernels, whose last result is scratch.
+#pragma once
+
+#include "calls.h"
+#include "common/check.h"
+#include "cuda/run.h"
+
+namespace jaxops {
+
+inline ffi::Error run_on_cuda(size_t target, CUstream_st* stream, ffi::RemainingArgs args,
+                              ffi::RemainingRets rets, ffi::Dictionary attributes) {
+  try {
+    const auto problem = parse_call(target, args, rets, attributes, 1);
+    auto scratch = rets.get<ffi::AnyBuffer>(1);
+    check(scratch.has_value() && (*scratch)->element_type() == ffi::U8,
+          "the last result must be scratch, of dtype uint8");
+    if (problem) {
+      cuda::run(*problem, cuda::current_device(stream),
+                cuda::Scratch((*scratch)->untyped_data(), (*scratch)->size_bytes()));
+    }
+    return ffi::Error::Success();
+  } catch (const std::exception&) {
+    return current_error(target);
+  }
+}
+
+}  // namespace jaxops

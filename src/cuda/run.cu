@@ -1,0 +1,26 @@
+#include "cuda/run.h"
+
+#include "cuda/platform.h"
+
+namespace jaxops::cuda {
+
+Device current_device(CUstream_st* stream) {
+  return {stream, compute_capability(), multiprocessor_count()};
+}
+
+void run(const Problem& problem, const Device& device, Scratch scratch) {
+  if (const auto* map = std::get_if<MapProblem>(&problem)) return run_map(*map, device, scratch);
+  const auto& pairwise = std::get<PairwiseProblem>(problem);
+  switch (pairwise.kind) {
+    case PairwiseProblem::kDistances:
+      return run_distances(pairwise, device, scratch);
+    case PairwiseProblem::kVjpX:
+    case PairwiseProblem::kVjpY:
+      return run_vjp(pairwise, device, scratch);
+    case PairwiseProblem::kJvpX:
+    case PairwiseProblem::kJvpY:
+      return run_jvp(pairwise, device, scratch);
+  }
+}
+
+}  // namespace jaxops::cuda

@@ -1,0 +1,199 @@
+// The GPU's collective and inexact instructions.
+#include <algorithm>
+
+#include "cuda/platform.h"
+
+namespace jaxops::cuda {
+namespace {
+
+constexpr int kBlock = 0, kWarp = 32;
+
+template <class Operand>
+struct Threads {
+  std::span<void* const> operands;
+
+  int size() const { return operands.size(); }
+  Operand& operator[](int i) const { return *static_cast<Operand*>(operands[i]); }
+};
+
+// Calls Action on the operands of `size` threads, and returns what became of this one's.
+template <class Operand, class Action>
+Operand together(int size, Operand operand, Action) {
+  emulation::meet(size, &operand,
+                  [](std::span<void* const> all) { Action{}(Threads<Operand>{all}); });
+  return operand;
+}
+
+uint32_t unite(int size, uint32_t bits) {
+  return together(size, bits, [](Threads<uint32_t> threads) {
+    uint32_t all = 0;
+    for (int t = 0; t < threads.size(); ++t) all |= threads[t];
+    for (int t = 0; t < threads.size(); ++t) threads[t] = all;
+  });
+}
+
+float flushed(float value) { return std::fpclassify(value) == FP_SUBNORMAL ? 0 * value : value; }
+
+// Rounds the wrong way, as an approximation may.
+float toward_zero(double value) {
+  const float nearest = value;
+  return std::abs(nearest) > std::abs(value) ? bit_cast<float>(bit_cast<uint32_t>(nearest) - 1)
+                                             : nearest;
+}
+
+// The largest power of two that is no larger in magnitude.
+float binade(float value) { return bit_cast<float>(bit_cast<uint32_t>(value) & 0x7f800000); }
+
+// A tensor core aligns c and several exact products to the largest exponent among them, drops the
+// bits below some place, adds, and truncates the sum. sm_90 takes 16 products and keeps 25 bits
+// after the point; sm_80 takes 8 and keeps 24.
+float truncating_dot(float c, const float* a, const float* b) {
+  const bool hopper = machine.capability >= 90;
+  const int width = hopper ? 16 : 8;
+  for (int first = 0; first < 16; first += width) {
+    float largest = binade(c), plain = c;
+    for (int k = first; k < first + width; ++k) {
+      largest = std::max(largest, binade(a[k]) * binade(b[k]));
+      plain += a[k] * b[k];
+    }
+    if (!std::isfinite(plain) || largest == 0) {
+      c = plain;
+      continue;
+    }
+    const float scale = (hopper ? 0x1p25f : 0x1p24f) / largest;
+    int64_t sum = int32_t(c * scale);
+    for (int k = first; k < first + width; ++k) sum += int32_t(a[k] * b[k] * scale);
+    c = toward_zero(double(sum) / scale);
+  }
+  return c;
+}
+
+template <class Sum, class A, class B>
+struct Fragments {
+  Sum c;
+  A a;
+  B b;
+};
+
+}  // namespace
+
+void sync_block() {
+  together(kBlock, 0, [](Threads<int>) {});
+}
+bool any_in_block(bool condition) { return unite(kBlock, condition); }
+uint32_t ballot(bool condition) {
+  return unite(kWarp, uint32_t{condition} << thread_index() % kWarp);
+}
+
+uint64_t shuffle_bits(uint64_t bits, int member, int size) {
+  struct Lane {
+    uint64_t given, taken;
+    int member;
+  };
+  if (member < 0 || member >= size) emulation::fail("shuffle from outside the team");
+  return together(size, Lane{bits, 0, member},
+                  [](Threads<Lane> lanes) {
+                    for (int l = 0; l < lanes.size(); ++l)
+                      lanes[l].taken = lanes[lanes[l].member].given;
+                  })
+      .taken;
+}
+
+float from_float16(uint16_t bits) { return bit_cast<_Float16>(bits); }
+
+uint32_t to_float16s(float first, float second) {
+  return bit_cast<uint16_t>(_Float16(first)) | uint32_t{bit_cast<uint16_t>(_Float16(second))} << 16;
+}
+
+uint32_t to_bfloat16s(float first, float second) {
+  const auto round = [](float value) {
+    const uint32_t bits = bit_cast<uint32_t>(value);
+    return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(first) | round(second) << 16;
+}
+
+float approximate_sqrt(float value) { return toward_zero(std::sqrt(double{flushed(value)})); }
+float approximate_reciprocal(float value) { return flushed(toward_zero(1.0 / flushed(value))); }
+
+template <bool kTransposed>
+Pack<uint32_t, 4> load_matrices(SharedAddress row) {
+  struct Lane {
+    uint16_t row[8];
+    Pack<uint32_t, 4> result;
+  } own{};
+  std::memcpy(own.row, emulation::shared_bytes_at(row), sizeof own.row);
+  return together(kWarp, own,
+                  [](Threads<Lane> lanes) {
+                    for (int l = 0; l < kWarp; ++l) {
+                      for (int i = 0; i < 4; ++i) {
+                        const auto at = [&](int column) -> uint32_t {
+                          return kTransposed ? lanes[8 * i + column].row[l / 4]
+                                             : lanes[8 * i + l / 4].row[column];
+                        };
+                        lanes[l].result[i] = at(l % 4 * 2) | at(l % 4 * 2 + 1) << 16;
+                      }
+                    }
+                  })
+      .result;
+}
+template Pack<uint32_t, 4> load_matrices<false>(SharedAddress);
+template Pack<uint32_t, 4> load_matrices<true>(SharedAddress);
+
+void mma_16x8x16(Pack<float, 4>& c, Pack<uint32_t, 4> a, uint32_t b0, uint32_t b1) {
+  using Lane = Fragments<Pack<float, 4>, Pack<uint32_t, 4>, Pack<uint32_t, 2>>;
+  c = together(kWarp, Lane{c, a, {b0, b1}}, [](Threads<Lane> lanes) {
+        ++machine.launches.back().products;
+        float rows[16][16], columns[8][16];
+        for (int k = 0; k < 16; ++k) {
+          const auto element = [&](uint32_t pair) { return from_float16(pair >> k % 2 * 16); };
+          for (int g = 0; g < 8; ++g) {
+            const Lane& lane = lanes[4 * g + k % 8 / 2];
+            rows[g][k] = element(lane.a[k / 8 * 2]);
+            rows[g + 8][k] = element(lane.a[k / 8 * 2 + 1]);
+            columns[g][k] = element(lane.b[k / 8]);
+          }
+        }
+        for (int l = 0; l < kWarp; ++l) {
+          for (int e = 0; e < 4; ++e) {
+            float& sum = lanes[l].c[e];
+            sum = truncating_dot(sum, rows[l / 4 + e / 2 * 8], columns[l % 4 * 2 + e % 2]);
+          }
+        }
+      }).c;
+}
+
+void mma_8x8x4(double& c0, double& c1, double a, double b) {
+  using Lane = Fragments<Pack<double, 2>, double, double>;
+  const Lane own = together(kWarp, Lane{{c0, c1}, a, b}, [](Threads<Lane> lanes) {
+    ++machine.launches.back().products;
+    for (int l = 0; l < kWarp; ++l) {
+      for (int e = 0; e < 2; ++e) {
+        for (int k = 0; k < 4; ++k) {
+          double& sum = lanes[l].c[e];
+          sum = std::fma(lanes[l / 4 * 4 + k].a, lanes[(l % 4 * 2 + e) * 4 + k].b, sum);
+        }
+      }
+    }
+  });
+  c0 = own.c[0], c1 = own.c[1];
+}
+
+void mma_16x8x8(Pack<double, 4>& c, Pack<double, 4> a, double b0, double b1) {
+  using Lane = Fragments<Pack<double, 4>, Pack<double, 4>, Pack<double, 2>>;
+  if (!has_mma_16x8x8()) emulation::fail("illegal instruction");
+  c = together(kWarp, Lane{c, a, {b0, b1}}, [](Threads<Lane> lanes) {
+        ++machine.launches.back().products;
+        for (int l = 0; l < kWarp; ++l) {
+          for (int e = 0; e < 4; ++e) {
+            for (int k = 0; k < 8; ++k) {
+              double& sum = lanes[l].c[e];
+              sum = std::fma(lanes[l / 4 * 4 + k % 4].a[e / 2 + k / 4 * 2],
+                             lanes[(l % 4 * 2 + e % 2) * 4 + k % 4].b[k / 4], sum);
+            }
+          }
+        }
+      }).c;
+}
+
+}  // namespace jaxops::cuda

@@ -1,0 +1,61 @@
+// A GPU, as far as kernels can tell. Blocks run one after another, and a block's threads are fibers
+// that each run until they must wait for others. It checks what kernels compute, never how fast.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace jaxops::emulation {
+
+struct Launch {
+  std::string kernel;
+  int64_t blocks = 0;
+  // How often a block passed a barrier, and a warp multiplied on tensor cores. A kernel that
+  // returned at once did neither.
+  int64_t barriers = 0, products = 0;
+};
+
+// Whoever reads or changes the machine, or launches on it, holds its mutex.
+struct Machine {
+  std::mutex mutex;
+  int capability = 90;
+  int multiprocessors = 1;  // So that small arrays take the paths that large ones take on a GPU.
+  bool reversed = false;
+  std::vector<std::span<const char>> memory;  // All that kernels may touch.
+  std::vector<Launch> launches;
+
+  // What is running.
+  int thread = 0;
+  int64_t block = 0;
+  std::span<char> shared;
+};
+inline Machine machine;
+
+// Calls body() as each thread of each block. Throws std::runtime_error for what a GPU would refuse.
+void run_grid(const char* mangled_name, int64_t blocks, int threads, size_t shared_bytes,
+              const std::function<void()>& body);
+
+// The rest is for kernels' threads.
+
+// Abandons the launch.
+[[noreturn]] void fail(const char* reason);
+
+void check_access(const void* address, size_t size, size_t alignment);
+char* shared_bytes_at(uint32_t address);  // 16 of them.
+
+// Waits for `size` adjacent threads, or the whole block for a size of 0, to come here with the same
+// action. The last to arrive calls it on all their operands.
+using Action = void (*)(std::span<void* const> operands);
+void meet(int size, void* operand, Action action);
+
+// A copy lands only once it is awaited, and until then its destination is poisoned.
+void start_copy(char* to, const void* from);
+void commit_copies();
+void await_copies(size_t pending);
+
+}  // namespace jaxops::emulation
