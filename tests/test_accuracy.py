@@ -12,7 +12,7 @@ from table import bce
 
 from jaxops15 import addcmul, atanh, cdist, reciprocal
 
-pytestmark = pytest.mark.usefixtures("native")
+pytestmark = [pytest.mark.arithmetic, pytest.mark.usefixtures("native")]
 
 
 def between(low, high, count, dtype, rng):

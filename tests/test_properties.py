@@ -14,7 +14,7 @@ from table import bce
 
 from jaxops15 import addcmul, cdist
 
-pytestmark = pytest.mark.usefixtures("native")
+pytestmark = [pytest.mark.arithmetic, pytest.mark.usefixtures("native")]
 
 DTYPES = st.sampled_from(["float32", "float32", "float64", "float16", "bfloat16"])
 EDGES = [0, 1, 2, 3, 5, 6, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 127, 128, 129, 193, 257, 1025]
