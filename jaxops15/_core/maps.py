@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._core import autodiff, mesh_axes
-from jaxops15._core.arguments import compute_dtype
+from jaxops15._core.arguments import compute_dtype, rounded
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Signature
 
@@ -20,7 +20,12 @@ _TERMS_PER_PARTIAL_SUM = 64
 
 
 def map_kernel(
-    name: str, arity: int, formula: Callable[..., Array], *, mean: bool = False
+    name: str,
+    arity: int,
+    formula: Callable[..., Array],
+    *,
+    mean: bool = False,
+    kind: type[Kernel] = Kernel,
 ) -> Kernel:
     """A kernel for the functor `name`, which computes `formula` of `arity` operands.
 
@@ -36,12 +41,14 @@ def map_kernel(
         terms = math.prod(signature.sizes(operands).values()) if call.sum_axes else 0
         return 8 * jax.core.min_dim(terms // _TERMS_PER_PARTIAL_SUM, _MOST_PARTIAL_SUMS)
 
-    return Kernel(name, signature, reference, cuda_scratch=scratch)
+    return kind(name, signature, reference, cuda_scratch=scratch)
 
 
-def derivative_kernel(name: str, arity: int, formula: Callable[..., Array]) -> Kernel:
+def derivative_kernel(
+    name: str, arity: int, formula: Callable[..., Array], *, kind: type[Kernel] = Kernel
+) -> Kernel:
     """A map that is linear in its first operand. Being diagonal, it is its own transpose."""
-    kernel = map_kernel(name, arity, formula)
+    kernel = map_kernel(name, arity, formula, kind=kind)
 
     def transpose(wanted: Any, *operands: Array, call: Call) -> Array:
         sizes = kernel.signature.sizes(operands)
@@ -78,7 +85,14 @@ def define_partials(kernel: Kernel, partials: Callable[..., Sequence[tuple | Non
     autodiff.define_gradient(kernel, fwd, bwd)
 
 
-SUM = derivative_kernel("sum", 1, lambda x: x)
+class _Sum(Kernel):
+    def __call__(self, *operands: Array, call: Call) -> Array:
+        if call.sum_axes:
+            return super().__call__(*operands, call=call)
+        return rounded(jnp.asarray(*operands), call.dtype)  # The kernel would only copy.
+
+
+SUM = derivative_kernel("sum", 1, lambda x: x, kind=_Sum)
 
 # Broadcasts to the shape of a second operand, which is never read. Unlike JAX's own broadcast it
 # transposes to SUM, so a gradient that is turned into a tangent and back stays native.

@@ -91,7 +91,7 @@ def _mesh(types: Sequence[Any]) -> Any:
 
 
 def _split(signature: Signature, types: Sequence[Any]) -> _Split:
-    """The mesh axes of each dimension. Of conflicting claims, the first wins and the rest gather."""
+    """The mesh axes of each dimension. Where claims conflict, the later one gathers."""
     split: _Split = {}
     for label in (*range(signature.batch_rank(types)), *signature.splittable):
         for a, labels in zip(types, signature.labels(types)[:-1], strict=True):
