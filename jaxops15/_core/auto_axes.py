@@ -11,11 +11,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.interpreters import mlir
 
-from jaxops15._core.arguments import compute_dtype
-from jaxops15._core.signature import Call, Label, Signature
+from jaxops15._core.signature import Call, Label, Labels, Result, Signature
 
 
 def device_count(context: Any) -> int:
@@ -26,31 +26,32 @@ def device_count(context: Any) -> int:
 
 
 def per_block(
-    bind: Callable[..., Array],
+    bind: Callable[..., Any],
     signature: Signature,
     operands: Sequence[Array],
     call: Call,
     devices: int,
-) -> Array:
-    """Calls `bind` on operands of shape (*blocks, 1, *rest), and undoes that on its result."""
+) -> Any:
+    """Calls `bind` on operands of shape (*blocks, 1, *rest), and undoes that on its results."""
     blocks = _block_counts(signature, operands, call, devices)
-    rank, (*operand_labels, result_labels) = len(blocks), signature.labels(operands)
+    rank = len(blocks)
     summed = tuple(b for b, label in enumerate(blocks) if signature.is_summed(label, call))
 
-    def cut(a: Array, labels: Sequence[Label]) -> Array:
+    def cut(a: Array, labels: Labels) -> Array:
         shape, order = _layout(blocks, labels, a.shape)
         a = a.reshape(shape).transpose(order)
         return jnp.broadcast_to(a, (*blocks.values(), *a.shape[rank:]))
 
-    local = call.but(
-        dtype=compute_dtype(call.dtype) if summed else call.dtype,
-        sum_axes=tuple(rank + 1 + i for i in call.sum_axes),
-    )
-    result = bind(*map(cut, operands, operand_labels), call=local, block_rank=rank)
-    result = result.sum(summed, keepdims=True).astype(call.dtype)
-    shape = signature.result_shape(operands, call)
-    _, order = _layout(blocks, result_labels, shape)
-    return result.transpose(sorted(range(len(order)), key=order.__getitem__)).reshape(shape)
+    def join(a: Array, wanted: Result) -> Array:
+        _, order = _layout(blocks, wanted.labels, wanted.shape)
+        a = a.sum(summed, keepdims=True).astype(wanted.dtype)
+        return a.transpose(np.argsort(order)).reshape(wanted.shape)
+
+    local = call.unrounded() if summed else call
+    local = local.but(sum_axes=tuple(rank + 1 + i for i in call.sum_axes))
+    pieces = map(cut, operands, signature.operand_labels(operands))
+    results = jax.tree.leaves(bind(*pieces, call=local, block_rank=rank))
+    return signature.pack(map(join, results, signature.result_types(operands, call)))
 
 
 def attributes(operands: Sequence[Any], results: Sequence[Any], rank: int) -> dict[str, Any]:
@@ -94,7 +95,7 @@ def _block_counts(
 
 
 def _layout(
-    blocks: dict[Label, int], labels: Sequence[Label], shape: Sequence[Any]
+    blocks: dict[Label, int], labels: Labels, shape: Sequence[Any]
 ) -> tuple[list[Any], list[int]]:
     """A shape in which blocks are dimensions of their own, and the order that puts those first.
 

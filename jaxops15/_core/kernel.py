@@ -23,7 +23,7 @@ class Kernel:
 
     Args:
         name: Of the native handler.
-        signature: Of the operands and the result.
+        signature: Of the operands and the results.
         reference: The same computation in plain JAX, as `reference(*operands, sum_axes=...,
             **attributes)`. Its floating operands arrive in the compute dtype.
         cuda_scratch: The bytes of scratch that the CUDA handler would like, as
@@ -35,7 +35,7 @@ class Kernel:
         self,
         name: str,
         signature: Signature,
-        reference: Callable[..., Array],
+        reference: Callable[..., Any],
         cuda_scratch: lowering.Scratch | None = None,
     ) -> None:
         self.name = name
@@ -44,40 +44,48 @@ class Kernel:
         self._reference = reference
 
         self.primitive = Primitive(f"jaxops15_{name}")
+        self.primitive.multiple_results = len(signature.results) > 1
         self.primitive.def_impl(functools.partial(xla.apply_primitive, self.primitive))
-        self.primitive.def_abstract_eval(self._result_type)
+        self.primitive.def_abstract_eval(self._result_types)
         batching.primitive_batchers[self.primitive] = self._batch
         lowering.register(self)
         if cuda_scratch:
             KERNELS[name] = self
 
-    def __call__(self, *operands: Array, call: Call) -> Array:
+    def __call__(self, *operands: Array, call: Call) -> Any:
         return self.primitive.bind(*mesh_axes.vary_alike(operands), call=call)
 
-    def reference(self, *operands: Array, call: Call) -> Array:
+    def reference(self, *operands: Array, call: Call) -> Any:
         """What the kernel computes, in plain JAX."""
 
-        def local(*shards: Array, call: Call) -> Array:
+        def local(*shards: Array, call: Call) -> Any:
             compute = compute_dtype(call.dtype)
-            wide = (a if a.dtype == bool else a.astype(compute) for a in shards)
-            result = self._reference(*wide, sum_axes=call.sum_axes, **dict(call.attributes))
-            return result.astype(call.dtype)
+            wide = (
+                a.astype(compute) if jnp.issubdtype(a.dtype, jnp.floating) else a for a in shards
+            )
+            results = self._reference(*wide, sum_axes=call.sum_axes, **dict(call.attributes))
+            types = self.signature.result_types(shards, call)
+            pairs = zip(jax.tree.leaves(results), types, strict=True)
+            return self.signature.pack(result.astype(wanted.dtype) for result, wanted in pairs)
 
         # Inside a transformation, a constant may have become a Python scalar.
         return mesh_axes.per_shard(local, self.signature, [*map(jnp.asarray, operands)], call)
 
-    def _result_type(self, *operands: Any, call: Call, **_: Any) -> Any:
+    def _result_types(self, *operands: Any, call: Call, **_: Any) -> Any:
         # An operand's type brings along the mesh axes that it varies over.
-        return operands[0].update(
-            shape=self.signature.result_shape(operands, call),
-            dtype=call.dtype,
-            weak_type=call.weak_type,
-            sharding=mesh_axes.result_sharding(self.signature, operands, call),
+        return self.signature.pack(
+            operands[0].update(
+                shape=result.shape,
+                dtype=result.dtype,
+                weak_type=call.weak_type and result.dtype == call.dtype,
+                sharding=mesh_axes.result_sharding(self.signature, operands, result),
+            )
+            for result in self.signature.result_types(operands, call)
         )
 
     def _batch(
         self, operands: Sequence[Array], axes: Sequence[int | None], call: Call
-    ) -> tuple[Array, int]:
+    ) -> tuple[Any, Any]:
         # The new batch dimension stays where it is if it can, since moving it is a copy.
         size, axis, core = max(
             (a.ndim, i, core)
@@ -90,7 +98,8 @@ class Kernel:
             for a, i in zip(operands, axes, strict=True)
         )
         sum_axes = tuple(i + (i >= new) for i in call.sum_axes)
-        return self(*aligned, call=call.but(sum_axes=sum_axes)), new
+        results = self(*aligned, call=call.but(sum_axes=sum_axes))
+        return results, jax.tree.map(lambda _: new, results)
 
 
 def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:

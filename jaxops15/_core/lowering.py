@@ -73,7 +73,7 @@ def _warn_of_reference() -> None:
 
 
 def _inline(function: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -> Any:
-    return mlir.lower_fun(function, multiple_results=False)(ctx, *operands)
+    return mlir.lower_fun(function, multiple_results=len(ctx.avals_out) > 1)(ctx, *operands)
 
 
 def _custom_call(
@@ -96,4 +96,4 @@ def _custom_call(
     extra = auto_axes.attributes(ctx.avals_in, ctx.avals_out, block_rank) if block_rank else {}
     attributes = {k: np.float64(v) if isinstance(v, float) else v for k, v in call.attributes}
     results = jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *operands, **attributes)
-    return [results[0]]
+    return list(results)[: len(kernel.signature.results)]

@@ -89,7 +89,7 @@ class _Sum(Kernel):
     def __call__(self, *operands: Array, call: Call) -> Array:
         if call.sum_axes:
             return super().__call__(*operands, call=call)
-        return rounded(jnp.asarray(*operands), call.dtype)  # The kernel would only copy.
+        return rounded(jnp.asarray(operands[0]), call.dtype)  # The kernel would only copy.
 
 
 SUM = derivative_kernel("sum", 1, lambda x: x, kind=_Sum)

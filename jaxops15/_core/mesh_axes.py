@@ -6,8 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxops15._core.arguments import compute_dtype
-from jaxops15._core.signature import Call, Label, Signature
+from jaxops15._core.signature import Call, Label, Result, Signature
 
 _Split = dict[Label, tuple[str, ...]]
 
@@ -26,16 +25,14 @@ def is_split(types: Sequence[Any]) -> bool:
     return any(any(a.sharding.spec) for a in types)
 
 
-def result_sharding(signature: Signature, types: Sequence[Any], call: Call) -> jax.NamedSharding:
-    spec = _spec(
-        _split(signature, types), signature.labels(types)[-1], signature.result_shape(types, call)
-    )
+def result_sharding(signature: Signature, types: Sequence[Any], result: Result) -> Any:
+    spec = _spec(_split(signature, types), result.labels, result.shape)
     return jax.NamedSharding(_mesh(types), spec)
 
 
 def per_shard(
-    function: Callable[..., Array], signature: Signature, operands: Sequence[Array], call: Call
-) -> Array:
+    function: Callable[..., Any], signature: Signature, operands: Sequence[Array], call: Call
+) -> Any:
     """Calls `function(*shards, call=...)` on each device, and adds up partial sums."""
     types = [jax.typeof(a) for a in operands]
     if not is_split(types):
@@ -44,26 +41,27 @@ def per_shard(
     mesh, split = _mesh(types), _split(signature, types)
     specs = tuple(
         _spec(split, labels, a.shape)
-        for a, labels in zip(types, signature.labels(types)[:-1], strict=True)
+        for a, labels in zip(types, signature.operand_labels(types), strict=True)
     )
     summed = tuple(name for i in split if signature.is_summed(i, call) for name in split[i])
 
-    def local(*shards: Array) -> Array:
-        unrounded = call.but(dtype=compute_dtype(call.dtype)) if summed else call
-        return jax.lax.psum(function(*vary_alike(shards), call=unrounded), summed).astype(
-            call.dtype
-        )
+    def local(*shards: Array) -> Any:
+        if not summed:
+            return function(*vary_alike(shards), call=call)
+        partial = function(*vary_alike(shards), call=call.unrounded())
+        return jax.tree.map(lambda a: jax.lax.psum(a, summed).astype(call.dtype), partial)
 
     placed = (
         jax.reshard(a, jax.NamedSharding(mesh, spec))
         for a, spec in zip(operands, specs, strict=True)
     )
+    results = signature.result_types(types, call)
     return jax.shard_map(
         local,
         mesh=mesh,
         axis_names=set(mesh.explicit_axes),
         in_specs=specs,
-        out_specs=result_sharding(signature, types, call).spec,
+        out_specs=signature.pack(_spec(split, r.labels, r.shape) for r in results),
     )(*placed)
 
 
@@ -94,7 +92,7 @@ def _split(signature: Signature, types: Sequence[Any]) -> _Split:
     """The mesh axes of each dimension. Where claims conflict, the later one gathers."""
     split: _Split = {}
     for label in (*range(signature.batch_rank(types)), *signature.splittable):
-        for a, labels in zip(types, signature.labels(types)[:-1], strict=True):
+        for a, labels in zip(types, signature.operand_labels(types), strict=True):
             if label in labels and label not in split and a.shape[labels.index(label)] != 1:
                 names = tuple(jax.tree.leaves(a.sharding.spec[labels.index(label)]))
                 if names and not any(set(names) & set(taken) for taken in split.values()):

@@ -1,15 +1,23 @@
 """Signatures: how a kernel's dimensions relate, which is all that vmap and sharding need."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+
+from jaxops15._core.arguments import compute_dtype
 
 # A batch dimension's position, or a core dimension's letter.
 Label = int | str
-# A size may be symbolic, under jax.export.
-Shape = tuple[Any, ...]
+Labels = tuple[Label, ...]
+
+
+class Result(NamedTuple):
+    labels: Labels
+    shape: tuple[Any, ...]  # Under jax.export, a size may be symbolic.
+    dtype: np.dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,8 +25,8 @@ class Call:
     """The static part of a kernel call.
 
     Attributes:
-        dtype: Of the result.
-        weak_type: Of the result.
+        dtype: Of the floating results.
+        weak_type: Likewise.
         sum_axes: Batch dimensions that the kernel sums over. They remain, with size one.
         attributes: Name-value pairs, for the handler and the reference.
     """
@@ -31,45 +39,61 @@ class Call:
     def but(self, **changes: Any) -> "Call":
         return dataclasses.replace(self, **changes)
 
+    def unrounded(self) -> "Call":
+        """The same call, with its results left in the compute dtype."""
+        return self.but(dtype=compute_dtype(self.dtype))
+
 
 class Signature:
     """Core dimensions in the notation of generalised ufuncs, such as "nd,md->nm".
 
     Dimensions ahead of the core are batch dimensions. All operands have equally many, and those of
-    size one broadcast without a copy.
+    size one broadcast without a copy. A letter that no operand has is the call's attribute of that
+    name.
 
     Args:
         text: One letter per core dimension.
         splittable: The letters that devices may share out, the most useful first. One that the
-            result lacks must be a dimension that the kernel *sums* over. All other dimensions are
+            results lack must be a dimension that the kernel *sums* over. All other dimensions are
             gathered, which is right for any kind of reduction.
+        indices: The positions of results that are indices, and so have JAX's default integer type.
     """
 
-    def __init__(self, text: str, splittable: str = "") -> None:
-        operands, self.result = text.split("->")
-        self.operands = operands.split(",")
+    def __init__(self, text: str, splittable: str = "", indices: tuple[int, ...] = ()) -> None:
+        self.operands, self.results = (side.split(",") for side in text.split("->"))
         self.splittable = splittable
+        self.indices = indices
 
     def batch_rank(self, operands: Sequence[Any]) -> int:
         return np.ndim(operands[0]) - len(self.operands[0])
 
-    def labels(self, operands: Sequence[Any]) -> list[tuple[Label, ...]]:
-        """Of each operand's dimensions, and lastly of the result's."""
-        batch = range(self.batch_rank(operands))
-        return [(*batch, *core) for core in (*self.operands, self.result)]
+    def operand_labels(self, operands: Sequence[Any]) -> list[Labels]:
+        return [(*range(self.batch_rank(operands)), *core) for core in self.operands]
 
     def sizes(self, operands: Sequence[Any]) -> dict[Label, Any]:
         sizes: dict[Label, Any] = {}
-        for operand, labels in zip(operands, self.labels(operands)[:-1], strict=True):
+        for operand, labels in zip(operands, self.operand_labels(operands), strict=True):
             for label, size in zip(labels, np.shape(operand), strict=True):
                 if sizes.get(label, 1) == 1:
                     sizes[label] = size
         return sizes
 
-    def result_shape(self, operands: Sequence[Any], call: Call) -> Shape:
-        sizes = self.sizes(operands)
-        return tuple(1 if i in call.sum_axes else sizes[i] for i in self.labels(operands)[-1])
+    def result_types(self, operands: Sequence[Any], call: Call) -> list[Result]:
+        sizes = dict(call.attributes) | self.sizes(operands) | dict.fromkeys(call.sum_axes, 1)
+        results = []
+        for i, core in enumerate(self.results):
+            labels = (*range(self.batch_rank(operands)), *core)
+            dtype = jax.dtypes.canonicalize_dtype(int) if i in self.indices else call.dtype
+            results.append(Result(labels, tuple(sizes[label] for label in labels), dtype))
+        return results
 
     def is_summed(self, label: Label, call: Call) -> bool:
         """Whether results for parts of a splittable dimension add up, rather than line up."""
-        return label in call.sum_axes if isinstance(label, int) else label not in self.result
+        if isinstance(label, int):
+            return label in call.sum_axes
+        return label not in "".join(self.results)
+
+    def pack(self, results: Iterable[Any]) -> Any:
+        """As kernels return them: a lone result as it is, and several in a list."""
+        listed = list(results)
+        return listed if len(listed) > 1 else listed[0]

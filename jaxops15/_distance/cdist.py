@@ -83,7 +83,7 @@ def _check(arrays: dict[str, Array]) -> None:
 
 def _fwd(call: Call, x1: Array, x2: Array) -> tuple[Array, tuple]:
     # The gradient compares differences with the distance, so it needs the unrounded one.
-    unrounded = call.but(dtype=arguments.compute_dtype(call.dtype))
+    unrounded = call.unrounded()
     distances = kernels.distances(x1, x2, call=unrounded)
     ties = None
     if ("metric", "chebyshev") in call.attributes:

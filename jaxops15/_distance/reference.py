@@ -94,6 +94,7 @@ def _scan(
         jnp.moveaxis(s.reshape(*s.shape[:-2], m // rows, rows, s.shape[-1]), -3, 0) for s in scanned
     ]
     if add:
+        # Only its type matters, mesh axes included. There may be no first step to take it from.
         zeros = jnp.zeros_like(step(a, *(s.sum(0) for s in steps)))
         return jax.lax.scan(lambda total, slices: (total + body(slices), None), zeros, steps)[0]
     joined = jnp.moveaxis(jax.lax.map(body, steps), 0, -3)
