@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import os
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,13 @@ from jaxops15._core import lowering
 from jaxops15._core import native as modules
 from jaxops15._core.kernel import KERNELS
 
+# Compiling thousands of tiny programs is most of the tests' time, and LLVM need not optimise them.
+# XLA's own passes stay on, and the tests that start a process run with XLA's defaults.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+)
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several workers may share a GPU.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_device", "cpu")
 settings.register_profile(

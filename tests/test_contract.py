@@ -96,7 +96,9 @@ def test_the_gradient_for_a_length_scale(p, rng):
         return np.exp(-exact.cdist(x / scales, x / scales, p)).sum()
 
     expected = [(total(scales + h) - total(scales - h)) / 2e-6 for h in 1e-6 * np.eye(3)]
-    actual = jax.jit(jax.grad(lambda s: jnp.exp(-cdist(x / s, x / s, p)).sum()))(floats(scales))
+    slopes = jax.grad(lambda s: jnp.exp(-cdist(x / s, x / s, p)).sum())
+    # The trap is a multiply-add that LLVM fuses, so here it must optimise.
+    actual = jax.jit(slopes, compiler_options={"xla_backend_optimization_level": 3})(floats(scales))
     assert_allclose(actual, np.array(expected, float), 1e-5)
 
 
