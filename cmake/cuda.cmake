@@ -1,6 +1,7 @@
 # The CUDA module, and the same kernels compiled for the CPU, which only the tests use.
 
-set(cuda_kernels distances.cu jvp.cu map.cu run.cu vjp.cu)
+set(cuda_kernels distances.cu expansion.cu jvp.cu map.cu run.cu
+                 tensor_distances.cu tensor_gradient.cu vjp.cu)
 list(TRANSFORM cuda_kernels PREPEND "${PROJECT_SOURCE_DIR}/src/cuda/")
 
 string(TOUPPER "${JAXOPS15_CUDA}" build_cuda)

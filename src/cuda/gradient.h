@@ -15,6 +15,9 @@ struct Gradient {
     int rows;
   };
 
+  // More waves of blocks even out the last one, and leave more partial results to add.
+  static constexpr int kWaves = 4;
+
   Pairs pairs;
   Buffer own, other, result;  // The result is [part][result] if there are several parts.
   int64_t own_count, other_count;

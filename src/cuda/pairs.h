@@ -90,23 +90,34 @@ JAXOPS_DEVICE StateOf<Reducer> merge_lanes(StateOf<Reducer> state, int team) {
 }
 
 // Calls step(state, x, y, seed) on each feature, shared among `team` adjacent lanes, and gives all
-// of them the merged state.
-template <class Reducer, bool kSeeded, class Step>
+// of them the merged state. A lane fetches kInFlight runs of each row at a time.
+template <class Reducer, bool kSeeded, int kInFlight = 1, class Step>
 JAXOPS_DEVICE StateOf<Reducer> reduce_features(const Rows& rows, int team, Step step) {
   using T = typename Reducer::Scalar;
+  const int stride = team * kRun;
   StateOf<Reducer> total{}, state{};
-  int terms = 0;
+  unsigned terms = 0;
   JAXOPS_NO_UNROLL
-  for (int64_t k = (thread_index() & (team - 1)) * kRun; k < rows.d; k += team * kRun) {
-    const int count = run_length(rows.d - k);
-    const Raw<T> raw_x = fetch<T>(rows.x, k, count), raw_y = fetch<T>(rows.y, k, count);
-    const Run<T> seed = kSeeded ? read<T>(rows.seed, k, count) : Run<T>{};
-    const Run<T> x = decode<T>(raw_x, rows.x.dtype), y = decode<T>(raw_y, rows.y.dtype);
+  for (int64_t k = (thread_index() & (team - 1)) * kRun; k < rows.d; k += kInFlight * stride) {
+    Raw<T> raw[kInFlight][3] = {};
     JAXOPS_UNROLL
-    for (int e = 0; e < kRun; ++e) {
-      if (e < count) step(state, x[e], y[e], seed[e]);
+    for (int r = 0; r < kInFlight; ++r) {
+      const int64_t first = k + r * stride;
+      const int count = run_length(rows.d - first);
+      raw[r][kX] = fetch<T>(rows.x, first, count), raw[r][kY] = fetch<T>(rows.y, first, count);
+      if (kSeeded) raw[r][kSeed] = fetch<T>(rows.seed, first, count);
     }
-    if ((terms += kRun) % kPlainTerms == 0) Reducer::absorb(total, state);
+    JAXOPS_UNROLL
+    for (int r = 0; r < kInFlight; ++r) {
+      const Run<T> x = decode<T>(raw[r][kX], rows.x.dtype), y = decode<T>(raw[r][kY], rows.y.dtype);
+      const Run<T> seed = decode<T>(raw[r][kSeed], rows.seed.dtype);
+      const int count = run_length(rows.d - k - r * stride);
+      JAXOPS_UNROLL
+      for (int e = 0; e < kRun; ++e) {
+        if (e < count) step(state, x[e], y[e], seed[e]);
+      }
+    }
+    if ((terms += kInFlight * kRun) % kPlainTerms == 0) Reducer::absorb(total, state);
   }
   Reducer::absorb(total, state);
   return merge_lanes<Reducer>(total, team);

@@ -98,10 +98,10 @@ struct Tangent {
 };
 
 // One pair's state, by a team of adjacent lanes.
-template <class Reduction, class T = typename Reduction::T>
+template <int kInFlight = 1, class Reduction, class T = typename Reduction::T>
 JAXOPS_DEVICE auto reduce_pair(const Reduction& reduction, const Rows& rows, int team) {
   const auto weights = reduction.weigh(static_cast<const T*>(rows.distance.data));
-  return reduce_features<typename Reduction::Reducer, Reduction::kSeeded>(
+  return reduce_features<typename Reduction::Reducer, Reduction::kSeeded, kInFlight>(
       rows, team, [&](typename Reduction::State& state, T x, T y, T seed) {
         reduction.step(state, weights, x, y, seed);
         if (x != y) reduction.flag(state);

@@ -1,5 +1,6 @@
 // The direct gradient, for any metric.
 #include "cuda/gradient.h"
+#include "cuda/tensor.h"
 
 namespace jaxops::cuda {
 namespace {
@@ -229,8 +230,6 @@ struct GradientTile {
 
 // Below either of these a chunk is mostly padding, and costs more than its pairs do one by one.
 constexpr int kFewestTileOthers = 9, kFewestTilePairs = 256;
-// More waves of blocks even out the last one, and leave more partial results to add.
-constexpr int kWaves = 4;
 
 template <class Metric>
 void run_gradient(const Metric& metric, const PairwiseProblem& problem, const Device& device,
@@ -239,7 +238,7 @@ void run_gradient(const Metric& metric, const PairwiseProblem& problem, const De
   using Runs = GradientRuns<Metric>;
   using Tile = GradientTile<Metric>;
   Gradient gradient(problem);
-  const int64_t wanted = device.multiprocessors * kWaves;
+  const int64_t wanted = device.multiprocessors * Gradient::kWaves;
   if (gradient.other_count < kFewestTileOthers || problem.n * problem.m < kFewestTilePairs) {
     const GradientBlocks runs(gradient, 1, kRun);
     gradient.cut<T>(Runs::kDepth, runs.count, wanted * Runs::kResident * Runs::kThreads, scratch);
@@ -248,9 +247,12 @@ void run_gradient(const Metric& metric, const PairwiseProblem& problem, const De
   } else {
     const Layout layout(gradient);
     const GradientBlocks blocks(gradient, layout.row_lanes * kRun, layout.feature_lanes * kRun);
-    gradient.cut<T>(layout.depth, blocks.count, wanted * Tile::kResident, scratch);
+    const bool* left = kExpands<Metric> ? launch_tensor_gradient(problem, kIsSquared<Metric>,
+                                                                 gradient, blocks, device, scratch)
+                                        : nullptr;
+    if (!left) gradient.cut<T>(layout.depth, blocks.count, wanted * Tile::kResident, scratch);
     launch(device, blocks.count * gradient.parts.value(),
-           Tile{metric, gradient, blocks, layout, nullptr});
+           Tile{metric, gradient, blocks, layout, left});
   }
   gradient.join(device);
 }

@@ -1,0 +1,105 @@
+// What |x - y|^2 = |x|^2 + |y|^2 - 2 x.y needs beforehand: an origin near the data, each row's norm
+// and float16 halves about it, and a verdict on whether float16 will do.
+#pragma once
+
+#include "cuda/reductions.h"
+#include "cuda/tensor.h"
+
+namespace jaxops::cuda {
+
+// A row is packed in chunks of 32 features: their high halves, and then their low halves.
+inline constexpr int kChunkFeatures = 32, kChunkHalves = 2 * kChunkFeatures;
+
+// Of a packed row: its squared norm, or NaN if it is out of range, and what undoes its scaling, or
+// 0 if its halves are all zero.
+struct alignas(8) RowScale {
+  float norm, factor;
+};
+
+// The rows of every batch of x and then of y are numbered through, so a shared operand is packed
+// once. A tile of zeros follows, and a tile's rows can be read without regard to edges.
+struct Expansion {
+  Pairs pairs;
+  int64_t x_rows = 0, y_rows = 0, chunks;
+  // Batches that pair up have an origin each. Otherwise all share one.
+  int64_t origin_count;
+  Divisor features, x_rows_per_origin, y_rows_per_origin;
+
+  int samples;
+
+  uint16_t* halves = nullptr;  // [row][chunk][kChunkHalves]
+  RowScale* scales = nullptr;
+  double* norms = nullptr;    // Squared, of the rows before they are rounded to halves.
+  float* origins = nullptr;   // [origin][d]
+  int* cancelling = nullptr;  // How many of the sampled pairs cancel.
+
+  explicit Expansion(const PairwiseProblem& problem)
+      : pairs(problem),
+        x_rows(problem.n * volume(partition(problem.batches, kX).kept)),
+        y_rows(problem.m * volume(partition(problem.batches, kY).kept)),
+        chunks(ceil_div(problem.d, kChunkFeatures)),
+        features(problem.d),
+
+        samples(std::clamp<int64_t>(problem.result_size / kFewestSamples, kFewestSamples,
+                                    kMostSamples)) {
+    const int64_t batches = volume(problem.batches);
+    origin_count = x_rows == batches * problem.n && y_rows == batches * problem.m ? batches : 1;
+    x_rows_per_origin = x_rows / origin_count, y_rows_per_origin = y_rows / origin_count;
+  }
+
+  JAXOPS_INLINE int64_t rows() const { return x_rows + y_rows + kTensorSide; }
+
+  // Returns whether there was room.
+  bool take(Scratch& scratch) {
+    return (halves = scratch.take<uint16_t>(rows() * chunks * kChunkHalves)) &&
+           (scales = scratch.take<RowScale>(rows())) && (norms = scratch.take<double>(rows())) &&
+           (origins = scratch.take<float>(origin_count * pairs.d)) &&
+           (cancelling = scratch.take<int>(1));
+  }
+
+  // Launches the kernels that fill in all but `cancelling`.
+  void pack(const Device& device) const;
+  // Then counts the sampled squared distances that are below threshold (|x|^2 + |y|^2).
+  void probe(const Device& device, float threshold) const;
+
+  // The number of the row that starts at an offset in x or in y.
+  JAXOPS_DEVICE int64_t number(bool of_x, int64_t offset) const {
+    return (of_x ? 0 : x_rows) + features.divide(offset).quotient;
+  }
+  JAXOPS_DEVICE Pair numbers(const Pairs::Offsets& at, Pair pair) const {
+    return {number(true, at[kX]) + pair.i, number(false, at[kY]) + pair.j};
+  }
+
+  JAXOPS_DEVICE bool halves_suffice() const { return load(cancelling) * kRepairCost <= samples; }
+
+ private:
+  // A repaired pair costs about as much as this many pairs lose by taking float64.
+  static constexpr int kRepairCost = 48;
+  static constexpr int kFewestSamples = 256, kMostSamples = 4096;
+};
+
+// The error of one chunk's three float16 products, relative to the sum of its terms' magnitudes.
+// Tensor cores cut each term at a fixed place below the largest, and truncate the sum: sm_90 takes
+// 16 products and cuts at 2^-25, sm_80 takes 8 and cuts at 2^-24. Terms of one sign lose that much
+// each, so it cannot be left to chance. Last comes the omitted low x low.
+inline float chunk_error(const Device& device) {
+  return (device.capability == 90 ? 2 * (17 * 0x1p-25f + 0x1p-23f)
+                                  : 4 * (9 * 0x1p-24f + 0x1p-23f)) +
+         0x1p-22f;
+}
+
+// In shared memory a row's chunk is eight segments, of which the low halves are the last four.
+inline constexpr int kRowBytes = 2 * kChunkHalves, kSegments = 8,
+                     kSegmentHalves = kChunkHalves / kSegments;
+inline constexpr int kHigh = 0, kLow = kSegments / 2;
+
+// A segment's place. The xor keeps eight rows' segments in different banks.
+JAXOPS_DEVICE SharedAddress swizzled(unsigned row, unsigned segment) {
+  return row * kRowBytes + (segment ^ row % kSegments) * (kRowBytes / kSegments);
+}
+
+// Which of 32 rows goes in place `index` of some fragments, so that lane q's places 2 q + {0, 1, 8,
+// 9} of every 16 are the run from 4 q on.
+JAXOPS_DEVICE int shuffled(int index) { return (index & 17) | (index & 6) << 1 | (index & 8) >> 2; }
+
+}  // namespace jaxops::cuda

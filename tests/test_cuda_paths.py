@@ -1,0 +1,375 @@
+"""Forces each path of the CUDA kernels under the emulation, and shows that it ran and was right."""
+
+import contextlib
+import functools
+import re
+
+import exact
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conftest import emulated_target, emulation, using
+from sklearn.datasets import load_sample_image
+
+from jaxops15 import addcmul, binary_cross_entropy_with_logits, cdist
+
+H100, A100, CONSUMER = 90, 80, 89
+GRADIENTS = HALVES, DOUBLES, DIRECT = "HalvesGradient", "DoublesGradient", "GradientTile"
+METRICS = ["euclidean", "sqeuclidean"]
+ORDERS = [{"p": p} for p in (0.5, 1, 2, 3, np.inf)] + [{"metric": "sqeuclidean"}]
+
+
+@contextlib.contextmanager
+def gpu(capability=H100, multiprocessors=1, reverse=False):
+    emulation().set_device(capability, multiprocessors)
+    try:
+        with using("cuda-emulated-reversed" if reverse else "cuda-emulated"):
+            yield
+    finally:
+        emulation().set_device()
+
+
+def traced(function, *args):
+    """A result, and the kernels that worked for it, less any that only looked at a flag."""
+    emulation().take_launches()
+    result = jax.block_until_ready(function(*args))
+    kernels = []
+    for name, _, barriers, products in emulation().take_launches():
+        kernel = re.match(r"(?:.*?::)*?(\w+)(?:<|$)", name)[1]
+        idle = not products if re.match("Halves|Doubles", kernel) else not barriers
+        if not (idle and re.search("Tile|Gradient$", kernel)):
+            kernels.append(kernel)
+    return result, kernels
+
+
+def tiles(kernels):
+    return [kernel for kernel in kernels if kernel not in ("Centre", "Split", "Probe", "Map")]
+
+
+def exact_distances(x, y, metric):
+    """In float64, which is exact enough for float32's bound, and quicker than `exact`."""
+    delta = np.float64(x)[..., :, None, :] - np.float64(y)[..., None, :, :]
+    squares = np.einsum("...k,...k", delta, delta)
+    return delta, squares if metric == "sqeuclidean" else np.sqrt(squares)
+
+
+def check_distances(x, y, metric):
+    actual, kernels = traced(functools.partial(cdist, metric=metric), x, y)
+    with np.errstate(all="ignore"):
+        expected = exact_distances(x, y, metric)[1]
+    exact.assert_within(actual, expected, 1e-5)
+    return tiles(kernels)
+
+
+def check_gradients(x, y, g, metric):
+    """Returns the last kernel that some block needed."""
+    pullback = jax.block_until_ready(jax.vjp(functools.partial(cdist, metric=metric), x, y))[1]
+    (dx, dy), kernels = traced(pullback, g)
+    with np.errstate(all="ignore"):
+        delta, distances = exact_distances(x, y, "euclidean")
+        weights = np.float64(g) * (2 if metric == "sqeuclidean" else 1 / distances)
+        silent = (g == 0) | (distances == 0)
+        terms = np.where(silent[..., None], 0, weights[..., None] * delta)
+        lengths = np.where(silent, 0, np.abs(weights) * distances)[..., None]
+    for actual, sign, other in ((dx, 1, -2), (dy, -1, -3)):
+        scale = exact.unbroadcast(lengths.sum(other), (*actual.shape[:-1], 1))
+        expected = exact.unbroadcast(sign * terms.sum(other), actual.shape)
+        exact.assert_within(actual, expected, 1e-5, scale)
+    return max(tiles(kernels), key=GRADIENTS.index)
+
+
+@functools.cache
+def photograph():
+    return load_sample_image("china.jpg").mean(-1) / 255
+
+
+def points(kind, n=150, m=203, d=48):
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(n + m, d))
+    match kind:
+        case "itself":
+            z[n : 2 * n] = z[:n]
+        case "near duplicates":
+            z[n : 2 * n] = z[:n] + 1e-3 * z[n : 2 * n]
+        case "offset":
+            z += 1000
+        case "photo patches":
+            patches = np.lib.stride_tricks.sliding_window_view(photograph(), (d // 16, 16))
+            corners = (rng.integers(size, size=n + m) for size in patches.shape[:2])
+            z = patches[*corners].reshape(-1, d)
+        case "two clusters":
+            z = 1000 + z[rng.integers(2, size=n + m)] + 0.01 * z
+        case "plane":
+            z = z[:, :2] @ rng.normal(size=(2, d))
+        case "duplicates":
+            z = z[rng.integers(3, size=n + m)]
+        case "extreme rows":
+            z[3], z[4] = 1e17 * z[3], 3e-25 * z[4]
+        case "not finite":
+            z[3, 1], z[n + 200, 2] = np.nan, np.inf
+        case "one dense tile":
+            z[:16] = z[n : n + 16] = z[0]
+    return np.float32(z[:n]), np.float32(z[n:])
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        ("gaussian", ["HalvesTile"]),
+        ("itself", ["HalvesTile"]),
+        ("near duplicates", ["HalvesTile"]),
+        ("offset", ["HalvesTile"]),
+        ("extreme rows", ["HalvesTile"]),
+        ("not finite", ["HalvesTile"]),
+        ("one dense tile", ["HalvesTile", "DirectTile"]),
+        ("photo patches", ["DoublesTile"]),
+        ("two clusters", ["DoublesTile"]),
+        ("plane", ["DoublesTile"]),
+        ("duplicates", ["HalvesTile", "DirectTile"]),
+    ],
+)
+def test_the_data_choose_the_way_to_distances(kind, path, metric):
+    with gpu(reverse=metric == "sqeuclidean"):
+        assert check_distances(*points(kind), metric) == path
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "forward", "backward"),
+    [
+        (A100, "itself", "HalvesTile", HALVES),
+        (A100, "photo patches", "DoublesTile", DOUBLES),
+        (CONSUMER, "itself", "HalvesTile", HALVES),
+        (CONSUMER, "photo patches", "DirectTile", DIRECT),
+    ],
+)
+def test_only_fast_float64_is_used(capability, kind, forward, backward):
+    x, y = points(kind)
+    with gpu(capability, reverse=True):
+        assert check_distances(x, y, "euclidean") == [forward]
+        assert check_gradients(x, y, np.ones((150, 203), "float32"), "euclidean") == backward
+
+
+@pytest.mark.parametrize("scale", [3e20, 3e-25])
+def test_rows_whose_squares_are_out_of_range(scale):
+    x, y = (np.float32(scale) * a for a in points("gaussian", 70, 130, 128))
+    with gpu():
+        assert check_distances(x, y, "euclidean")[-1] == "DirectTile"
+        g = np.ones((70, 130), "float32")
+        assert check_gradients(x, y, g, "euclidean") == DOUBLES
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("capability", [H100, A100])
+def test_truncation_at_its_worst_stays_within_the_bound(capability, metric, rng):
+    """One large feature, beside which every other product is just small enough to be dropped."""
+    n, d = 256, 32
+    x, y = rng.normal(size=(2, n, d))
+    y[::8] = 0  # The rows that make the origin.
+    for i, ratio in zip(range(1, n, 8), np.geomspace(1.4, 4, n // 8), strict=True):
+        sign = rng.choice([-1, 1], d)
+        x[i] = y[i] = sign * 0.99 * 2.0 ** (-12.5 if capability == H100 else -12)
+        x[i, 0] = y[i, 0] = 0
+        x[i, 16 + i // 8 % 16] = y[i, 16 + i // 8 % 16] = 1.001
+        x[i] *= ratio
+    with gpu(capability):
+        assert check_distances(np.float32(x), np.float32(y), metric) == ["HalvesTile"]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "path"), [("gaussian", "HalvesTile"), ("two clusters", "DoublesTile")]
+)
+@pytest.mark.parametrize(
+    ("x_shape", "y_shape"),
+    [
+        ((3, 67, 49), (3, 131, 49)),
+        ((2, 1, 70, 18), (1, 3, 141, 18)),
+        ((3, 44, 132), (68, 132)),
+    ],
+)
+def test_batches_and_edges_on_tensor_cores(x_shape, y_shape, kind, path, dtype, rng):
+    x, y = points(kind, np.prod(x_shape[:-1]), np.prod(y_shape[:-1]), x_shape[-1])
+    x, y = x.reshape(x_shape), y.reshape(y_shape)
+    if kind == "two clusters":  # Loosely enough for bfloat16 to keep the rows apart.
+        x, y = (a - 1000 + 0.1 * rng.normal(size=a.shape) for a in (x, y))
+    if x_shape[:-2] == y_shape[:-2]:  # Each pair of batches has its own origin.
+        x, y = (a + 20 * np.arange(3)[:, None, None] for a in (x, y))
+    x, y = x.astype(dtype), y.astype(dtype)
+    with gpu(reverse=kind != "gaussian"):
+        assert check_distances(x, y, "euclidean") == [path]
+        g = rng.normal(size=jax.eval_shape(cdist, x, y).shape).astype(dtype)
+        assert check_gradients(x, y, g, "euclidean") == (HALVES if kind == "gaussian" else DOUBLES)
+
+
+def test_long_rows_on_tensor_cores():
+    x, y = points("near duplicates", 64, 65, 1500)
+    with gpu():
+        assert check_distances(x, y[::-1], "euclidean") == ["HalvesTile"]
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [("itself", HALVES), ("offset", HALVES), ("duplicates", HALVES), ("two clusters", DOUBLES)],
+)
+def test_the_data_choose_the_way_to_gradients(kind, path, metric, rng):
+    x, y = points(kind)
+    g = rng.normal(size=(150, 203)).astype("float32")
+    if kind == "two clusters":  # As after a narrow kernel, only close pairs count.
+        g *= exact_distances(x, y, "euclidean")[1] < 1
+    with gpu(reverse=metric == "sqeuclidean"):
+        assert check_gradients(x, y, g, metric) == path
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("kind", ["near duplicates", "photo patches", "plane", "extreme rows"])
+def test_gradients_of_awkward_data_stay_on_tensor_cores(kind, metric, rng):
+    g = rng.normal(size=(150, 203)).astype("float32")
+    with gpu():
+        assert check_gradients(*points(kind), g, metric) != DIRECT
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("path", [HALVES, DOUBLES])
+def test_masked_rows_stay_on_tensor_cores(path, metric, rng):
+    x, y = points("not finite")
+    g = rng.normal(size=(150, 203)).astype("float32")
+    g[3], g[:, 200] = 0, 0
+    if path == DOUBLES:
+        y[0], g[0, 1:], g[1:, 0] = x[0] + 1e-3, 0, 0
+    with gpu():
+        assert check_gradients(x, y, g, metric) == path
+
+
+@pytest.mark.parametrize(
+    ("data", "cotangent", "path"),
+    [
+        (1, 1e-27, HALVES),
+        (1, 1e33, HALVES),
+        (1, 1e-35, DOUBLES),
+        (1e25, 1e-30, DIRECT),
+        (1e-25, 1e30, DIRECT),
+    ],
+)
+def test_cotangents_of_any_size(data, cotangent, path, rng):
+    x, y = (np.float32(data) * a for a in points("gaussian", 70, 130, 128))
+    g = np.float32(cotangent * rng.uniform(1, 2, (70, 130)))
+    with gpu():
+        assert check_gradients(x, y, g, "euclidean") == path
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_pair_too_close_for_float64_goes_to_the_direct_kernel(metric, rng):
+    x, y = points("gaussian", 70, 130, 200)
+    y[7] = x[66]
+    x[66, 150], y[7, 150] = 0, 1e-30
+    g = rng.normal(size=(70, 130)).astype("float32")
+    g[66], g[66, 7] = 0, 1
+    with gpu():
+        assert check_gradients(x, y, g, metric) == DIRECT
+
+
+@pytest.mark.parametrize(("own", "path"), [(1010.1, HALVES), (1000.2, DOUBLES)])
+def test_a_long_gradient_on_tensor_cores_does_not_drift(own, path):
+    x, y = np.full((33, 16), own, "float32"), np.full((9000, 16), 1000.1, "float32")
+    y[np.arange(32) * 9000 // 32] = 999  # The rows that make the origin.
+    with gpu():
+        assert check_gradients(x, y, np.full((33, 9000), 0.1, "float32"), "euclidean") == path
+
+
+@pytest.mark.parametrize("kind", ["itself", "photo patches"])
+def test_the_order_of_threads_changes_no_bit(kind):
+    results = []
+    for reverse in (False, True):
+        with gpu(reverse=reverse):
+            distances, pullback = jax.vjp(cdist, *points(kind))
+            results.append([np.asarray(a) for a in (distances, *pullback(distances))])
+    for forward, backward in zip(*results, strict=True):
+        np.testing.assert_array_equal(forward, backward)
+
+
+@pytest.mark.parametrize("size", [0, 7, 3000, 60_000, 200_000])
+def test_any_scratch_will_do(size):
+    def call(name, result, *operands):
+        results = jax.ShapeDtypeStruct(result.shape, "float32"), jax.ShapeDtypeStruct((size,), "u1")
+        run = jax.ffi.ffi_call(emulated_target(name), results)
+        return run(*operands, metric="euclidean", p=np.float64(2))[0]
+
+    x, y = points("gaussian", 110, 260)
+    delta, expected = exact_distances(x, y, "euclidean")
+    with gpu():
+        distances, kernels = traced(call, "cdist", expected, x, y)
+        assert tiles(kernels) == ["HalvesTile" if size == 200_000 else "DirectTile"]
+        exact.assert_within(distances, expected, 1e-5)
+        dx, kernels = traced(call, "cdist_vjp_x1", x, distances, x, y, distances)
+        assert tiles(kernels) == [HALVES if size == 200_000 else DIRECT]
+        assert ("Map" in kernels) == (size >= 60_000)
+        exact.assert_within(dx, delta.sum(1), 1e-5, expected.sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("metric", ORDERS, ids=str)
+@pytest.mark.parametrize(
+    ("x_shape", "y_shape", "multiprocessors", "forward", "backward"),
+    [
+        ((2, 130, 5), (2, 67, 5), 1, ["DirectTile"], "GradientTile"),
+        ((1, 3), (3000, 3), 1, ["DirectTeams"], "GradientTile"),
+        ((2, 2100), (3, 2100), 8, ["DirectTeams", "DirectTeams"], "GradientRuns"),
+        ((3, 4), (200, 2, 4), 8, ["DirectTeams"], "GradientRuns"),
+    ],
+)
+def test_the_shape_chooses_a_direct_kernel(
+    x_shape, y_shape, multiprocessors, forward, backward, metric, wide_dtype, rng
+):
+    x, tx, y = (rng.normal(size=s).astype(wide_dtype) for s in (x_shape, x_shape, y_shape))
+    ty = y[..., ::-1]
+    f = functools.partial(cdist, **metric)
+    with gpu(multiprocessors=multiprocessors, reverse=wide_dtype == "float64"):
+        distances, kernels = traced(f, x, y)
+        assert kernels == forward
+        exact.assert_within(distances, exact.cdist(x, y, **metric), exact.distance_bound(**metric))
+        g = rng.normal(size=distances.shape).astype(wide_dtype)
+        both = jax.jit(lambda: (jax.vjp(f, x, y)[1](g), jax.jvp(f, (x, y), (tx, ty))[1]))
+        (gradients, tangent), kernels = traced(both)
+        assert backward in kernels
+    exact.assert_cdist_gradients(*gradients, x, y, g, **metric)
+    exact.assert_cdist_tangent(tangent, x, y, tx, ty, **metric)
+
+
+@pytest.mark.parametrize(
+    ("d", "path"), [(700, ["DirectTile"]), (1100, ["DirectTile", "DirectTeams"])]
+)
+@pytest.mark.parametrize("p", [1, 2, 3, np.inf])
+def test_a_tile_sums_long_rows_in_blocks_and_parts(p, d, path):
+    x, y = np.full((60, d), 0.1, "float32"), np.zeros((50, d), "float32")
+    x[:, 0], x[1], x[2], x[3], x[4, 5] = 30, 0, 1e-30, 1e30, np.nan
+    with gpu():
+        distances, kernels = traced(lambda: cdist(x, y, p))
+    assert kernels == path
+    exact.assert_within(distances, np.repeat(exact.cdist(x, y[:1], p), 50, 1), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "stages"),
+    [
+        ((40_003,), None, 2),
+        ((2, 20_001), 1, 2),
+        ((9000, 3), 1, 1),
+        ((9000, 3), 0, 2),
+        ((5, 3001), 0, 1),
+        ((40, 6, 130), (0, 2), 1),
+    ],
+)
+def test_sums_take_a_second_stage_only_when_they_are_long(shape, axis, stages, dtype, rng):
+    x, y = rng.normal(size=shape).astype(dtype), rng.random(shape) < 0.5
+    with gpu(multiprocessors=4, reverse=dtype == "float32"):
+        loss, kernels = traced(lambda: binary_cross_entropy_with_logits(x, y, axis=axis))
+    assert kernels == ["Map"] * stages
+    exact.assert_within(loss, exact.bce(x, y).mean(axis), 2e-6)
+
+
+def test_many_axes_that_do_not_collapse(rng):
+    x, y = (rng.integers(9, size=s * 6).astype("float32") for s in ((3, 1), (1, 2)))
+    with gpu():
+        np.testing.assert_array_equal(addcmul(x, y, 2), x + 2 * y)
