@@ -172,3 +172,18 @@ def test_eager_calls_on_sharded_arrays(rng):
         sharded = jax.device_put(x, jax.NamedSharding(make_mesh(kind), P("a")))
         np.testing.assert_array_equal(jaxops15.cdist(sharded, np.asarray(y)), expected)
         np.testing.assert_allclose(bce(sharded, 1), bce(x, 1), 1e-6)
+
+
+def test_an_array_of_partial_sums_is_refused():
+    def explicit(x):
+        return jaxops15.reciprocal(jnp.einsum("i,i", x, x, out_sharding=P(unreduced={"a"})))
+
+    @jax.shard_map(in_specs=P("a"), out_specs=P())
+    def manual(x):
+        return jax.lax.psum(jaxops15.reciprocal(jax.lax.pcast(x, "a", to="unreduced")), "a")
+
+    with jax.set_mesh(make_mesh("explicit")):
+        x = jax.device_put(np.ones(8, "float32"), P("a"))
+        for function in (explicit, manual):
+            with pytest.raises(ValueError, match=r"reciprocal: x .* unreduced.*jax\.reshard"):
+                jax.jit(function)(x)

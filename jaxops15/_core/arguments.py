@@ -25,7 +25,18 @@ def as_arrays(function: str, **arguments: Any) -> dict[str, Array]:
         arrays[name] = jnp.asarray(value)
         if not (jnp.issubdtype(arrays[name].dtype, np.number) or arrays[name].dtype == bool):
             raise TypeError(f"{function}: {name} must hold numbers, not {arrays[name].dtype}.")
+        _require_settled(function, name, jax.typeof(arrays[name]))
     return arrays
+
+
+def _require_settled(function: str, name: str, aval: Any) -> None:
+    """Each device holds only a term of an unreduced array, and of a reduced one's cotangent."""
+    spec = aval.sharding.spec
+    if spec.unreduced or spec.reduced or aval.manual_axis_type.unreduced:
+        raise ValueError(
+            f"{function}: {name} has type {aval}, which is reduced or unreduced along a mesh axis. "
+            "Pass it through jax.reshard with a plain PartitionSpec, or jax.lax.psum in shard_map."
+        )
 
 
 def require_real(function: str, arrays: Mapping[str, Array]) -> None:

@@ -158,7 +158,7 @@ class Gradient {
 
  private:
   static constexpr int kJoined = 1024;  // Elements per task, when parts are added up.
-  using Offsets = std::array<int64_t, kRoles>;
+  using Offsets = std::array<int64_t, PairwiseProblem::kRoles>;
   struct Block {
     Offsets offsets;
     int64_t row, feature;
