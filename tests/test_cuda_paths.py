@@ -44,7 +44,9 @@ def traced(function, *args):
 
 
 def tiles(kernels):
-    return [kernel for kernel in kernels if kernel not in ("Centre", "Split", "Probe", "Map")]
+    return [
+        kernel for kernel in kernels if kernel not in ("Centre", "Split", "Probe", "StridedMap")
+    ]
 
 
 def exact_distances(x, y, metric):
@@ -84,7 +86,7 @@ def photograph():
     return load_sample_image("china.jpg").mean(-1) / 255
 
 
-def points(kind, n=150, m=203, d=48):
+def points(kind, n=150, m=204, d=48):
     rng = np.random.default_rng(0)
     z = rng.normal(size=(n + m, d))
     match kind:
@@ -148,7 +150,7 @@ def test_only_fast_float64_is_used(capability, kind, forward, backward):
     x, y = points(kind)
     with gpu(capability, reverse=True):
         assert check_distances(x, y, "euclidean") == [forward]
-        assert check_gradients(x, y, np.ones((150, 203), "float32"), "euclidean") == backward
+        assert check_gradients(x, y, np.ones((150, 204), "float32"), "euclidean") == backward
 
 
 @pytest.mark.parametrize("scale", [3e20, 3e-25])
@@ -167,12 +169,12 @@ def test_truncation_at_its_worst_stays_within_the_bound(capability, metric, rng)
     n, d = 256, 32
     x, y = rng.normal(size=(2, n, d))
     y[::8] = 0  # The rows that make the origin.
-    for i, ratio in zip(range(1, n, 8), np.geomspace(1.4, 4, n // 8), strict=True):
-        sign = rng.choice([-1, 1], d)
-        x[i] = y[i] = sign * 0.99 * 2.0 ** (-12.5 if capability == H100 else -12)
-        x[i, 0] = y[i, 0] = 0
-        x[i, 16 + i // 8 % 16] = y[i, 16 + i // 8 % 16] = 1.001
-        x[i] *= ratio
+    small = 0.99 * 2.0 ** (-12.5 if capability == H100 else -12)
+    for i, ratio in enumerate(np.geomspace(1.1, 3.9, 32)):
+        row = 8 * i + 1
+        y[row] = small * rng.choice([-1, 1], d)
+        x[row] = y[row] * (1 + (ratio > 2))
+        x[row, i % 8], y[row, i % 8] = (-1) ** (i // 8) * np.array([ratio, 1.001])
     with gpu(capability):
         assert check_distances(np.float32(x), np.float32(y), metric) == ["HalvesTile"]
 
@@ -204,9 +206,10 @@ def test_batches_and_edges_on_tensor_cores(x_shape, y_shape, kind, path, dtype, 
 
 
 def test_long_rows_on_tensor_cores():
-    x, y = points("near duplicates", 64, 65, 1500)
+    x, y = points("gaussian", 64, 65, 1500)
+    y[9] = x[5] + 1e-3
     with gpu():
-        assert check_distances(x, y[::-1], "euclidean") == ["HalvesTile"]
+        assert check_distances(x, y, "euclidean") == ["HalvesTile"]
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -216,7 +219,7 @@ def test_long_rows_on_tensor_cores():
 )
 def test_the_data_choose_the_way_to_gradients(kind, path, metric, rng):
     x, y = points(kind)
-    g = rng.normal(size=(150, 203)).astype("float32")
+    g = rng.normal(size=(150, 204)).astype("float32")
     if kind == "two clusters":  # As after a narrow kernel, only close pairs count.
         g *= exact_distances(x, y, "euclidean")[1] < 1
     with gpu(reverse=metric == "sqeuclidean"):
@@ -226,7 +229,7 @@ def test_the_data_choose_the_way_to_gradients(kind, path, metric, rng):
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("kind", ["near duplicates", "photo patches", "plane", "extreme rows"])
 def test_gradients_of_awkward_data_stay_on_tensor_cores(kind, metric, rng):
-    g = rng.normal(size=(150, 203)).astype("float32")
+    g = rng.normal(size=(150, 204)).astype("float32")
     with gpu():
         assert check_gradients(*points(kind), g, metric) != DIRECT
 
@@ -235,7 +238,7 @@ def test_gradients_of_awkward_data_stay_on_tensor_cores(kind, metric, rng):
 @pytest.mark.parametrize("path", [HALVES, DOUBLES])
 def test_masked_rows_stay_on_tensor_cores(path, metric, rng):
     x, y = points("not finite")
-    g = rng.normal(size=(150, 203)).astype("float32")
+    g = rng.normal(size=(150, 204)).astype("float32")
     g[3], g[:, 200] = 0, 0
     if path == DOUBLES:
         y[0], g[0, 1:], g[1:, 0] = x[0] + 1e-3, 0, 0
@@ -305,7 +308,7 @@ def test_any_scratch_will_do(size):
         exact.assert_within(distances, expected, 1e-5)
         dx, kernels = traced(call, "cdist_vjp_x1", x, distances, x, y, distances)
         assert tiles(kernels) == [HALVES if size == 200_000 else DIRECT]
-        assert ("Map" in kernels) == (size >= 60_000)
+        assert ("StridedMap" in kernels) == (size >= 60_000)
         exact.assert_within(dx, delta.sum(1), 1e-5, expected.sum(1, keepdims=True))
 
 
@@ -365,8 +368,25 @@ def test_sums_take_a_second_stage_only_when_they_are_long(shape, axis, stages, d
     x, y = rng.normal(size=shape).astype(dtype), rng.random(shape) < 0.5
     with gpu(multiprocessors=4, reverse=dtype == "float32"):
         loss, kernels = traced(lambda: binary_cross_entropy_with_logits(x, y, axis=axis))
-    assert kernels == ["Map"] * stages
+    first = "FlatMap" if axis is None and dtype != "float64" else "StridedMap"
+    assert kernels == [first, "StridedMap"][:stages]
     exact.assert_within(loss, exact.bce(x, y).mean(axis), 2e-6)
+
+
+@pytest.mark.parametrize("size", [2, 256, 20_000, 70_001])
+@pytest.mark.parametrize("other", ["bool", "bfloat16", "float32"])
+@pytest.mark.parametrize("own", ["bfloat16", "float32"])
+def test_contiguous_operands_of_mixed_dtypes(own, other, size, rng):
+    x, y = rng.normal(size=size).astype(own), rng.random(size).round().astype(other)
+    with gpu(reverse=size > 256):
+        loss, kernels = traced(lambda: binary_cross_entropy_with_logits(x, y, 2, reduction="none"))
+    assert kernels == ["FlatMap"]
+    exact.assert_within(loss, exact.bce(x, y, 2), 1e-6)
+
+
+def test_an_older_gpu_is_refused_by_name():
+    with gpu(75), pytest.raises(jax.errors.JaxRuntimeError, match=r"sm_80 or later.*sm_75"):
+        jax.block_until_ready(cdist(*points("gaussian", 2, 3, 4)))
 
 
 def test_many_axes_that_do_not_collapse(rng):

@@ -33,6 +33,8 @@ struct DirectTile {
   static constexpr int kSpan = kRuns * kRun, kSide = kRuns * kGap;
   // Features per stage, such that each thread fetches one run of each panel.
   static constexpr int kDepth = kThreads * kRun / kSide;
+  // Only the largest tile is quick enough to notice whether arrays are plain.
+  static constexpr bool kSpecialized = kRuns > 1 && !Reduction::kSeeded;
   static constexpr int kPanels = 2 + Reduction::kSeeded;
 
   // [feature][row], padded so that the transposing stores fall in different banks.
@@ -112,11 +114,13 @@ struct DirectTile {
       offsets[p] = at[p] + (like_x(p) ? staged.i : staged.j) * pairs.d + begin + feature;
     }
     const auto prefetch = [&](int64_t left) {
-      JAXOPS_UNROLL
-      for (int p = 0; p < kPanels; ++p) {
-        next[p] = fetch<T>(pairs.arrays[p], offsets[p], run_length(left - feature));
-        offsets[p] += kDepth;
-      }
+      specialize(kSpecialized && pairs.plain_rows(), [&](auto plain) {
+        JAXOPS_UNROLL
+        for (int p = 0; p < kPanels; ++p) {
+          next[p] = fetch<T, plain.value>(pairs.arrays[p], offsets[p], run_length(left - feature));
+          offsets[p] += kDepth;
+        }
+      });
     };
     const auto total = [&](int r, int c) -> State& {
       return shared.totals[r * kSpan + c][thread_index()];
@@ -187,21 +191,23 @@ struct DirectTile {
     const Pair first = pair_at(tile, 0, 0);
     const int64_t corner = pairs.result_index(pairs.batches.locate(tile.batch), first);
     uint64_t marks = 0;
-    JAXOPS_UNROLL
-    for (int r = 0; r < kSpan; ++r) {
-      if (first.i + r >= pairs.n) break;
+    specialize(kSpecialized && pairs.plain[kResult], [&](auto plain) {
       JAXOPS_UNROLL
-      for (int h = 0; h < kRuns; ++h) {
-        Run<T> values;
+      for (int r = 0; r < kSpan; ++r) {
+        if (first.i + r >= pairs.n) break;
         JAXOPS_UNROLL
-        for (int e = 0; e < kRun; ++e) {
-          values[e] = reduction.finish(states[r][h * kRun + e]);
-          if (reduction.doubts(states[r][h * kRun + e])) marks |= mark(r, h * kRun + e);
+        for (int h = 0; h < kRuns; ++h) {
+          Run<T> values;
+          JAXOPS_UNROLL
+          for (int e = 0; e < kRun; ++e) {
+            values[e] = reduction.finish(states[r][h * kRun + e]);
+            if (reduction.doubts(states[r][h * kRun + e])) marks |= mark(r, h * kRun + e);
+          }
+          write<plain.value>(pairs.arrays[kResult], corner + r * pairs.m + h * kGap, values,
+                             run_length(pairs.m - first.j - h * kGap));
         }
-        write(pairs.arrays[kResult], corner + r * pairs.m + h * kGap, values,
-              run_length(pairs.m - first.j - h * kGap));
       }
-    }
+    });
     if constexpr (Reduction::kMayDoubt) {
       if (!ballot(marks != 0)) return;
       repair(pairs, tile.batch, first, {1, kGap}, marks,

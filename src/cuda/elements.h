@@ -1,6 +1,8 @@
 // Reading and writing elements whose dtype is known only at run time, four at a time.
 #pragma once
 
+#include <type_traits>
+
 #include "common/array.h"
 #include "common/lanes.h"
 #include "cuda/platform.h"
@@ -27,8 +29,16 @@ JAXOPS_DEVICE int64_t min_of(int64_t a, int64_t b) { return a < b ? a : b; }
 JAXOPS_DEVICE int run_length(int64_t left) { return left >= kRun ? kRun : left > 0 ? left : 0; }
 
 template <class V>
-JAXOPS_DEVICE bool is_aligned(const void* pointer) {
+JAXOPS_INLINE bool is_aligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % alignof(V) == 0;
+}
+
+// An array is plain if it has the compute type and its runs are all whole and aligned. The accesses
+// below then take a few instructions rather than dozens, so hot loops ask once for many of them:
+// this calls body(std::bool_constant<plain>).
+template <class Body>
+JAXOPS_DEVICE void specialize(bool plain, Body body) {
+  plain ? body(std::true_type{}) : body(std::false_type{});
 }
 
 JAXOPS_COLD uint64_t gather_narrow(Buffer from, int count, int step) {
@@ -44,9 +54,13 @@ JAXOPS_COLD uint64_t gather_narrow(Buffer from, int count, int step) {
 }
 
 // `count` elements from `offset` on, and then zeros. A step of 0 repeats the first.
-template <class T>
+template <class T, bool kPlain = false>
 JAXOPS_DEVICE Raw<T> fetch(Buffer array, int64_t offset, int count, int step = 1) {
   using Bits = typename Format<T>::Bits;
+  if constexpr (kPlain) {
+    const Bits* from = static_cast<const Bits*>(array.data) + offset;
+    return count ? load(reinterpret_cast<const Raw<T>*>(from)) : Raw<T>{};
+  }
   const bool whole = count == kRun && step == 1;
   Raw<T> raw{};
   if (array.dtype == kDTypeOf<T>) {
@@ -109,14 +123,14 @@ JAXOPS_DEVICE void write_elements(T* to, Run<T> run, int count) {
   }
 }
 
+JAXOPS_DEVICE Vector<uint32_t, 2> to_halves(Run<float> run, DType dtype) {
+  if (dtype == DType::kFloat16) return {to_float16s(run[0], run[1]), to_float16s(run[2], run[3])};
+  return {to_bfloat16s(run[0], run[1]), to_bfloat16s(run[2], run[3])};
+}
+
 JAXOPS_COLD void write_halves(Buffer to, Run<float> run, int count) {
-  Vector<uint32_t, 2> pairs;
-  JAXOPS_UNROLL
-  for (int h = 0; h < 2; ++h) {
-    pairs[h] = to.dtype == DType::kFloat16 ? to_float16s(run[2 * h], run[2 * h + 1])
-                                           : to_bfloat16s(run[2 * h], run[2 * h + 1]);
-  }
-  write_elements(static_cast<uint16_t*>(to.data), bit_cast<Run<uint16_t>>(pairs), count);
+  write_elements(static_cast<uint16_t*>(to.data), bit_cast<Run<uint16_t>>(to_halves(run, to.dtype)),
+                 count);
 }
 
 template <class To, class From>
@@ -126,9 +140,11 @@ JAXOPS_DEVICE Run<To> convert(Run<From> run) {
 
 // Rounds the first `count` elements to the array's dtype, which is no wider than T, and stores
 // them.
-template <class T>
+template <bool kPlain = false, class T>
 JAXOPS_DEVICE void write(Buffer array, int64_t offset, Run<T> run, int count) {
-  if (sizeof(T) == 8 && array.dtype == DType::kFloat64) {
+  if (kPlain) {
+    if (count) store(reinterpret_cast<Run<T>*>(static_cast<T*>(array.data) + offset), run);
+  } else if (sizeof(T) == 8 && array.dtype == DType::kFloat64) {
     write_elements(static_cast<T*>(array.data) + offset, run, count);
   } else if (array.dtype == DType::kFloat32) {
     write_elements(static_cast<float*>(array.data) + offset, convert<float>(run), count);

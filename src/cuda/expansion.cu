@@ -63,7 +63,7 @@ struct Split {
 
     double norm = 0;
     for (int64_t k = first; k < d; k += team * kRun) norm = add_squares(norm, centred(k));
-    norm = sum_lanes(norm, team);
+    norm = sum_lanes(norm, team, team);
     const bool in_range = norm > kLeastNorm && norm < kMostNorm;
     // The row's length comes to lie between 2^14 and 2^15.
     const uint32_t exponent = in_range ? to_bits(sqrt(float(norm))) >> 23 : 127;
@@ -79,8 +79,7 @@ struct Split {
           e.halves + (number * e.chunks + k / kChunkFeatures) * kChunkHalves + k % kChunkFeatures;
       JAXOPS_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const Vector<uint32_t, 2> bits{to_float16s(rest[0], rest[1]),
-                                       to_float16s(rest[2], rest[3])};
+        const Vector<uint32_t, 2> bits = to_halves(rest, DType::kFloat16);
         store(reinterpret_cast<Vector<uint32_t, 2>*>(to + half * kChunkFeatures), bits);
         const Run<float> taken = decode<float>({bits[0], bits[1]}, DType::kFloat16);
         JAXOPS_UNROLL
@@ -88,7 +87,7 @@ struct Split {
       }
       rounded_norm = add_squares(rounded_norm, convert<double>(rounded));
     }
-    rounded_norm = sum_lanes(rounded_norm, team) * factor * factor;
+    rounded_norm = sum_lanes(rounded_norm, team, team) * factor * factor;
     if (first > 0) return;
     store(e.norms + number, norm);
     store(e.scales + number,

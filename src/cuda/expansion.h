@@ -88,6 +88,20 @@ inline float chunk_error(const Device& device) {
          0x1p-22f;
 }
 
+// The product over one chunk, where each of `a` holds 16 terms. Since tensor cores truncate, it is
+// summed from zero, small products first, and is to join its total through a rounded addition.
+JAXOPS_DEVICE Pack<float, 4> chunk_product(const Pack<uint32_t, 4>* a_high,
+                                           const Pack<uint32_t, 4>* a_low, Pack<uint32_t, 4> b_high,
+                                           Pack<uint32_t, 4> b_low) {
+  Pack<float, 4> sum{};
+  const auto add = [&](const Pack<uint32_t, 4>* a, Pack<uint32_t, 4> b) {
+    mma_16x8x16(sum, a[0], b[0], b[1]);
+    mma_16x8x16(sum, a[1], b[2], b[3]);
+  };
+  add(a_low, b_high), add(a_high, b_low), add(a_high, b_high);
+  return sum;
+}
+
 // In shared memory a row's chunk is eight segments, of which the low halves are the last four.
 inline constexpr int kRowBytes = 2 * kChunkHalves, kSegments = 8,
                      kSegmentHalves = kChunkHalves / kSegments;
@@ -96,6 +110,13 @@ inline constexpr int kHigh = 0, kLow = kSegments / 2;
 // A segment's place. The xor keeps eight rows' segments in different banks.
 JAXOPS_DEVICE SharedAddress swizzled(unsigned row, unsigned segment) {
   return row * kRowBytes + (segment ^ row % kSegments) * (kRowBytes / kSegments);
+}
+
+// The place that is a multiple of eight rows further on, with its segment xored. Constants become
+// one instruction at most, where separate places would each hold a register. Shared memory is
+// aligned to a row.
+JAXOPS_DEVICE SharedAddress moved(SharedAddress place, int rows, int segments) {
+  return (place ^ segments * (kRowBytes / kSegments)) + rows * kRowBytes;
 }
 
 // Which of 32 rows goes in place `index` of some fragments, so that lane q's places 2 q + {0, 1, 8,

@@ -126,24 +126,26 @@ struct DoublesGradient : TensorGradient {
     const int first = index % kPieces * kDepth;
     const int own_rows = min_of(gradient.own_count - block.row, kOwnRows);
     Fetched fetched;
-    JAXOPS_UNROLL
-    for (int s = 0; s < kWeightRuns; ++s) {
-      const int i = weights_place(s).own, j = first + weights_place(s).other;
-      const int count = i < own_rows && j < chunk.rows
-                            ? run_length(pairs.of_x ? chunk.rows - j : own_rows - i)
-                            : 0;
-      const int64_t pair = (block.row + i) * gradient.own_step + j * gradient.other_step;
-      fetched.g[s] = fetch<float>(pairs.arrays[kSeed], chunk.seed + pair, count);
-      fetched.distances[s] = fetch<float>({pairs.arrays[kResidual].data, DType::kFloat32},
-                                          chunk.residual + pair, count);
-    }
-    const int64_t k = block.feature + thread_index() % kWarp * kRun;
-    JAXOPS_UNROLL
-    for (int s = 0; s < kOtherRuns; ++s) {
-      const int j = first + thread_index() / kWarp * kOtherRuns + s;
-      fetched.others[s] = fetch<float>(gradient.other, chunk.other + j * pairs.d + k,
-                                       j < chunk.rows ? run_length(pairs.d - k) : 0);
-    }
+    specialize(pairs.plain_gradient(), [&](auto plain) {
+      JAXOPS_UNROLL
+      for (int s = 0; s < kWeightRuns; ++s) {
+        const int i = weights_place(s).own, j = first + weights_place(s).other;
+        const int count = i < own_rows && j < chunk.rows
+                              ? run_length(pairs.of_x ? chunk.rows - j : own_rows - i)
+                              : 0;
+        const int64_t pair = (block.row + i) * gradient.own_step + j * gradient.other_step;
+        fetched.g[s] = fetch<float, plain.value>(pairs.arrays[kSeed], chunk.seed + pair, count);
+        fetched.distances[s] = fetch<float, plain.value>(
+            {pairs.arrays[kResidual].data, DType::kFloat32}, chunk.residual + pair, count);
+      }
+      const int64_t k = block.feature + thread_index() % kWarp * kRun;
+      JAXOPS_UNROLL
+      for (int s = 0; s < kOtherRuns; ++s) {
+        const int j = first + thread_index() / kWarp * kOtherRuns + s;
+        fetched.others[s] = fetch<float, plain.value>(gradient.other, chunk.other + j * pairs.d + k,
+                                                      j < chunk.rows ? run_length(pairs.d - k) : 0);
+      }
+    });
     return fetched;
   }
 

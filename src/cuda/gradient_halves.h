@@ -13,7 +13,7 @@ namespace jaxops::cuda {
 
 template <bool kSquared>
 struct HalvesGradient : TensorGradient {
-  static constexpr int kResident = 2;
+  static constexpr int kResident = 3;
   static constexpr int kFragments = kFeatures / 8, kFeatureChunks = kFeatures / kChunkFeatures;
   static constexpr int kStageBytes = kFeatureChunks * kChunkRows * kRowBytes;
   // Chunks that are summed plainly before they join a compensated total.
@@ -106,7 +106,8 @@ struct HalvesGradient : TensorGradient {
       JAXOPS_UNROLL
       for (int f = 0; f < kFeatureChunks; ++f) {
         if (f < width)
-          copy_async(stage + swizzled(f * kChunkRows + row, segment), from + f * kChunkHalves);
+          copy_async(moved(stage + swizzled(row, segment), f * kChunkRows, 0),
+                     from + f * kChunkHalves);
       }
     }
     commit_copies();
@@ -117,16 +118,18 @@ struct HalvesGradient : TensorGradient {
               other_rows = run_length(chunk.rows - j);
     const int64_t corner = i * gradient.own_step + j * gradient.other_step;
     Fetched fetched;
-    JAXOPS_UNROLL
-    for (int r = 0; r < kRun; ++r) {
-      const int count =
-          pairs.of_x ? (r < own_rows ? other_rows : 0) : (r < other_rows ? own_rows : 0);
-      const int64_t pair = corner + r * pairs.m;
-      fetched.g[r] = fetch<float>(pairs.arrays[kSeed], chunk.seed + pair, count);
-      fetched.distances[r] = fetch<float>({pairs.arrays[kResidual].data, DType::kFloat32},
-                                          chunk.residual + pair, count);
-      fetched.scales[r] = load(scales + number + j + r);
-    }
+    specialize(pairs.plain[kSeed] && pairs.plain[kResidual], [&](auto plain) {
+      JAXOPS_UNROLL
+      for (int r = 0; r < kRun; ++r) {
+        const int count =
+            pairs.of_x ? (r < own_rows ? other_rows : 0) : (r < other_rows ? own_rows : 0);
+        const int64_t pair = corner + r * pairs.m;
+        fetched.g[r] = fetch<float, plain.value>(pairs.arrays[kSeed], chunk.seed + pair, count);
+        fetched.distances[r] = fetch<float, plain.value>(
+            {pairs.arrays[kResidual].data, DType::kFloat32}, chunk.residual + pair, count);
+        fetched.scales[r] = load(scales + number + j + r);
+      }
+    });
     return fetched;
   }
 
@@ -180,8 +183,7 @@ struct HalvesGradient : TensorGradient {
       float largest = kLeastTerm;
       JAXOPS_UNROLL
       for (int j = 0; j < kRun; ++j) {
-        const float taken =
-            shuffle(last ? weights[r][j] : weights[2 + r][j], (thread_index() ^ 4) % kTeam, kTeam);
+        const float taken = partner(last ? weights[r][j] : weights[2 + r][j], kTeam / 2);
         runs[0][j] = last ? taken : weights[r][j];
         runs[1][j] = last ? weights[2 + r][j] : taken;
         largest = fmaxf(largest, fmaxf(abs(runs[0][j]), abs(runs[1][j])));
@@ -202,21 +204,17 @@ struct HalvesGradient : TensorGradient {
     return fragments;
   }
 
-  // As for distances, each chunk is summed from zero, small products first.
   static JAXOPS_DEVICE void multiply(const Fragments& w, int width, SharedAddress stage,
                                      Sums& sums) {
+    const SharedAddress first = stage + swizzled(thread_index() % kWarp, 0);
     JAXOPS_UNROLL
     for (int f = 0; f < kFragments; ++f) {
       if (f % kLow == 0 && f / kLow >= width) break;
-      const int row = f / kLow * kChunkRows + thread_index() % kWarp;
-      const Pack<uint32_t, 4> high = load_matrices<true>(stage + swizzled(row, kHigh + f % kLow));
-      const Pack<uint32_t, 4> low = load_matrices<true>(stage + swizzled(row, kLow + f % kLow));
-      Pack<float, 4> sum{};
-      const auto add = [&](const Pack<uint32_t, 4>* a, Pack<uint32_t, 4> b) {
-        mma_16x8x16(sum, a[0], b[0], b[1]);
-        mma_16x8x16(sum, a[1], b[2], b[3]);
-      };
-      add(w.low, high), add(w.high, low), add(w.high, high);
+      const Pack<uint32_t, 4> high =
+          load_matrices<true>(moved(first, f / kLow * kChunkRows, kHigh + f % kLow));
+      const Pack<uint32_t, 4> low =
+          load_matrices<true>(moved(first, f / kLow * kChunkRows, kLow + f % kLow));
+      const Pack<float, 4> sum = chunk_product(w.high, w.low, high, low);
       JAXOPS_UNROLL
       for (int e = 0; e < 4; ++e)
         sums.products[f][e] = fma(sum[e], w.factors[e / 2], sums.products[f][e]);

@@ -23,6 +23,7 @@ struct Pair {
 struct Rows {
   Buffer x, y, seed, distance;
   int64_t d;
+  bool plain;
 };
 
 struct Pairs {
@@ -31,6 +32,7 @@ struct Pairs {
   Buffer arrays[Role::kRoles];
   int64_t n, m, d, result_size;
   bool of_x;  // Whether a derivative is with respect to x.
+  bool plain[Role::kRoles];
   Walk<Role::kRoles> batches;
 
   explicit Pairs(const PairwiseProblem& problem)
@@ -40,13 +42,28 @@ struct Pairs {
         result_size(problem.result_size),
         of_x(problem.kind == PairwiseProblem::kVjpX || problem.kind == PairwiseProblem::kJvpX),
         batches(sums_last(partition(problem.batches, kResult))) {
-    std::copy_n(problem.arrays, Role::kRoles, arrays);
+    using enum PairwiseProblem::Kind;
+    const bool vjp = problem.kind == kVjpX || problem.kind == kVjpY;
+    const int64_t widths[] = {d, d, vjp ? m : d, m, vjp ? d : m};
+    for (int role = 0; role < Role::kRoles; ++role) {
+      arrays[role] = problem.arrays[role];
+      plain[role] = arrays[role].dtype == problem.compute && widths[role] % kRun == 0 &&
+                    is_aligned<Run<float>>(arrays[role].data);
+    }
+  }
+
+  JAXOPS_DEVICE bool plain_rows() const { return plain[kX] && plain[kY]; }
+  JAXOPS_DEVICE bool plain_gradient() const {
+    return plain_rows() && plain[kSeed] && plain[kResidual];
   }
 
   JAXOPS_DEVICE Rows rows(const Offsets& at, Pair pair, int64_t begin, int64_t end) const {
-    return {arrays[kX] + (at[kX] + pair.i * d + begin), arrays[kY] + (at[kY] + pair.j * d + begin),
+    return {arrays[kX] + (at[kX] + pair.i * d + begin),
+            arrays[kY] + (at[kY] + pair.j * d + begin),
             arrays[kSeed] + (at[kSeed] + (of_x ? pair.i : pair.j) * d + begin),
-            arrays[kResidual] + (at[kResidual] + pair.i * m + pair.j), end - begin};
+            arrays[kResidual] + (at[kResidual] + pair.i * m + pair.j),
+            end - begin,
+            plain_rows()};
   }
   JAXOPS_DEVICE int64_t result_index(const Offsets& at, Pair pair) const {
     return at[kResult] + pair.i * m + pair.j;
@@ -82,7 +99,7 @@ JAXOPS_DEVICE StateOf<Reducer> merge_lanes(StateOf<Reducer> state, int team) {
     StateOf<Reducer> other;
     JAXOPS_UNROLL
     for (int w = 0; w < Reducer::kWidth; ++w) {
-      other[w] = shuffle(state[w], (thread_index() ^ step) & (team - 1), team);
+      other[w] = partner(state[w], step, team);
     }
     Reducer::merge(state, other);
   }
@@ -100,13 +117,16 @@ JAXOPS_DEVICE StateOf<Reducer> reduce_features(const Rows& rows, int team, Step 
   JAXOPS_NO_UNROLL
   for (int64_t k = (thread_index() & (team - 1)) * kRun; k < rows.d; k += kInFlight * stride) {
     Raw<T> raw[kInFlight][3] = {};
-    JAXOPS_UNROLL
-    for (int r = 0; r < kInFlight; ++r) {
-      const int64_t first = k + r * stride;
-      const int count = run_length(rows.d - first);
-      raw[r][kX] = fetch<T>(rows.x, first, count), raw[r][kY] = fetch<T>(rows.y, first, count);
-      if (kSeeded) raw[r][kSeed] = fetch<T>(rows.seed, first, count);
-    }
+    specialize(rows.plain, [&](auto plain) {
+      JAXOPS_UNROLL
+      for (int r = 0; r < kInFlight; ++r) {
+        const int64_t first = k + r * stride;
+        const int count = run_length(rows.d - first);
+        raw[r][kX] = fetch<T, plain.value>(rows.x, first, count),
+        raw[r][kY] = fetch<T, plain.value>(rows.y, first, count);
+        if (kSeeded) raw[r][kSeed] = fetch<T>(rows.seed, first, count);
+      }
+    });
     JAXOPS_UNROLL
     for (int r = 0; r < kInFlight; ++r) {
       const Run<T> x = decode<T>(raw[r][kX], rows.x.dtype), y = decode<T>(raw[r][kY], rows.y.dtype);

@@ -23,17 +23,22 @@ inline int64_t part_count(int64_t blocks, int64_t wanted, int64_t worthwhile, in
   return std::max<int64_t>(std::min({wanted / blocks, worthwhile, room}), 1);
 }
 
+// The value of lane ^ step. All `together` adjacent lanes must call it; a whole warp is fastest.
+template <class T>
+JAXOPS_DEVICE T partner(T value, int step, int together = kWarp) {
+  return shuffle(value, (thread_index() ^ step) & (together - 1), together);
+}
+
 // Gives each of `size` adjacent lanes the combination of all their values.
 template <class T, class Combine>
-JAXOPS_DEVICE T across_lanes(T value, int size, Combine combine) {
-  for (int step = size / 2; step > 0; step /= 2) {
-    value = combine(value, shuffle(value, (thread_index() ^ step) & (size - 1), size));
-  }
+JAXOPS_DEVICE T across_lanes(T value, int size, Combine combine, int together = kWarp) {
+  for (int step = size / 2; step > 0; step /= 2)
+    value = combine(value, partner(value, step, together));
   return value;
 }
 template <class T>
-JAXOPS_DEVICE T sum_lanes(T value, int size) {
-  return across_lanes(value, size, [](T a, T b) { return a + b; });
+JAXOPS_DEVICE T sum_lanes(T value, int size, int together = kWarp) {
+  return across_lanes(value, size, [](T a, T b) { return a + b; }, together);
 }
 
 // Gives member 0 the sum over a team whose members are `stride` threads apart. The whole block

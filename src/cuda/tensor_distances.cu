@@ -54,24 +54,26 @@ struct Tiles {
       columns[c] = load(table + rows.j + c / kRun * kRunGap + c % kRun);
 
     uint64_t marks = 0;
-    JAXOPS_UNROLL
-    for (int r = 0; r < kWarpRows / kRowGap; ++r) {
-      if (first.i + r * kRowGap >= pairs.n) break;
-      const Entry row = load(table + rows.i + r * kRowGap);
+    specialize(pairs.plain[kResult], [&](auto plain) {
       JAXOPS_UNROLL
-      for (int h = 0; h < 2; ++h) {
-        Run<float> values;
+      for (int r = 0; r < kWarpRows / kRowGap; ++r) {
+        if (first.i + r * kRowGap >= pairs.n) break;
+        const Entry row = load(table + rows.i + r * kRowGap);
         JAXOPS_UNROLL
-        for (int e = 0; e < kRun; ++e) {
-          const int c = h * kRun + e;
-          const auto [squared, trusted] = estimate(r, c, row, columns[c]);
-          values[e] = kIsSquared<Metric> ? squared : approximate_sqrt(squared);
-          if (!trusted) marks |= mark(r, c);
+        for (int h = 0; h < 2; ++h) {
+          Run<float> values;
+          JAXOPS_UNROLL
+          for (int e = 0; e < kRun; ++e) {
+            const int c = h * kRun + e;
+            const auto [squared, trusted] = estimate(r, c, row, columns[c]);
+            values[e] = kIsSquared<Metric> ? squared : approximate_sqrt(squared);
+            if (!trusted) marks |= mark(r, c);
+          }
+          write<plain.value>(pairs.arrays[kResult], corner + r * kRowGap * pairs.m + h * kRunGap,
+                             values, counts[h]);
         }
-        write(pairs.arrays[kResult], corner + r * kRowGap * pairs.m + h * kRunGap, values,
-              counts[h]);
       }
-    }
+    });
     constexpr uint64_t kEveryRow = 0x0101010101010101;
     marks &= kEveryRow * (((1 << counts[0]) - 1) | ((1 << counts[1]) - 1) << kRun);
 
@@ -127,27 +129,28 @@ struct HalvesTile {
     const Expansion& e = tiles.expansion;
     const Tiling::Tile tile = tiles.tiling[block_index()];
     const Pair first = e.numbers(e.pairs.batches.locate(tile.batch), tile.corner);
-    const int row = thread_index() / kSegments, segment = thread_index() % kSegments,
-              chunks = e.chunks;
-    const int64_t stride = e.chunks * kChunkHalves;
-    const uint16_t* x = e.halves + (first.i + row) * stride + segment * kSegmentHalves;
-    const uint16_t* y = e.halves + (first.j + shuffled(row)) * stride + segment * kSegmentHalves;
-    const auto prefetch = [&](int chunk) {
+    // Registers are short, so a thread counts segments in 32 bits.
+    const int row = thread_index() / kSegments, segment = thread_index() % kSegments;
+    const uint32_t chunks = e.chunks, stride = chunks * kSegments;
+    uint32_t x = (first.i + row) * stride + segment,
+             y = (first.j + shuffled(row)) * stride + segment;
+    const auto* segments = reinterpret_cast<const Vector<uint16_t, kSegmentHalves>*>(e.halves);
+    const auto prefetch = [&](uint32_t chunk) {
       const SharedAddress to = stages + chunk % kStages * kStageBytes + swizzled(row, segment);
       if (chunk < chunks) {
         JAXOPS_UNROLL
         for (int r = 0; r < kTensorSide; r += kThreads / kSegments) {
-          copy_async(to + r * kRowBytes, x + r * stride);
-          copy_async(to + (kTensorSide + r) * kRowBytes, y + r * stride);
+          copy_async(to + r * kRowBytes, segments + (x + r * stride));
+          copy_async(to + (kTensorSide + r) * kRowBytes, segments + (y + r * stride));
         }
       }
-      x += kChunkHalves, y += kChunkHalves;
+      x += kSegments, y += kSegments;
       commit_copies();
     };
 
-    for (int chunk = 0; chunk < kStages - 1; ++chunk) prefetch(chunk);
+    for (uint32_t chunk = 0; chunk < kStages - 1; ++chunk) prefetch(chunk);
     JAXOPS_NO_UNROLL
-    for (int chunk = 0; chunk < chunks; ++chunk) {
+    for (uint32_t chunk = 0; chunk < chunks; ++chunk) {
       await_copies<kStages - 2>();
       sync_block();
       prefetch(chunk + kStages - 1);
@@ -155,38 +158,28 @@ struct HalvesTile {
     }
   }
 
-  // Tensor cores truncate when they add. So each chunk is summed from zero, small products first,
-  // and joins the total through a rounded addition.
   static JAXOPS_DEVICE void add_chunk(Dots<float>& dots, SharedAddress stage) {
     const int lane = thread_index() % kWarp;
+    const SharedAddress x_first = stage + swizzled(warp_row() + lane % 16, lane / 16);
+    const SharedAddress y_first =
+        stage + swizzled(kTensorSide + warp_column() + lane % 8, lane / 8);
     Pack<uint32_t, 4> y_high[4], y_low[4];
     JAXOPS_UNROLL
     for (int c = 0; c < 4; ++c) {
-      const int row = kTensorSide + warp_column() + 8 * c + lane % 8;
-      y_high[c] = load_matrices(stage + swizzled(row, kHigh + lane / 8));
-      y_low[c] = load_matrices(stage + swizzled(row, kLow + lane / 8));
+      y_high[c] = load_matrices(moved(y_first, 8 * c, kHigh));
+      y_low[c] = load_matrices(moved(y_first, 8 * c, kLow));
     }
     JAXOPS_UNROLL
     for (int r = 0; r < 4; ++r) {
-      Pack<float, 4> sums[4] = {};
-      // Half h is 16 of the chunk's features.
-      const auto x = [&](int segment, int h) {
-        return load_matrices(
-            stage + swizzled(warp_row() + 16 * r + lane % 16, segment + 2 * h + lane / 16));
-      };
-      const auto add = [&](Pack<uint32_t, 4> a, const Pack<uint32_t, 4>* y, int h) {
-        JAXOPS_UNROLL
-        for (int c = 0; c < 4; ++c) mma_16x8x16(sums[c], a, y[c][2 * h], y[c][2 * h + 1]);
-      };
-      add(x(kLow, 0), y_high, 0);
-      add(x(kLow, 1), y_high, 1);
-      add(x(kHigh, 0), y_low, 0);
-      const Pack<uint32_t, 4> x_high = x(kHigh, 1);
-      add(x_high, y_low, 1);
-      add(x_high, y_high, 1);
-      add(x(kHigh, 0), y_high, 0);  // Reading it again saves registers.
+      // Each is 16 of the chunk's features.
+      const auto x = [&](int segment) { return load_matrices(moved(x_first, 16 * r, segment)); };
+      const Pack<uint32_t, 4> x_low[] = {x(kLow), x(kLow + 2)}, x_high[] = {x(kHigh), x(kHigh + 2)};
       JAXOPS_UNROLL
-      for (int i = 0; i < 16; ++i) dots.fragments[r][i / 4][i % 4] += sums[i / 4][i % 4];
+      for (int c = 0; c < 4; ++c) {
+        const Pack<float, 4> sum = chunk_product(x_high, x_low, y_high[c], y_low[c]);
+        JAXOPS_UNROLL
+        for (int e = 0; e < 4; ++e) dots.fragments[r][c][e] += sum[e];
+      }
     }
   }
 };
@@ -237,18 +230,24 @@ struct DoublesTile {
     const int64_t origin = (e.origin_count > 1 ? band.batch : 0) * pairs.d;
     const auto role = [](int f) { return f * kRowsAtOnce < kWarpRows ? kX : kY; };
 
+    // Rows beyond the edges repeat the last one.
+    const int64_t starts[] = {at[kX] + band.corner.i * pairs.d, at[kY] + band.corner.j * pairs.d};
+    const int lasts[] = {int(min_of(pairs.n - band.corner.i, kWarpRows)) - 1,
+                         int(min_of(pairs.m - band.corner.j, kTensorSide)) - 1};
+
     Raw<float> next[kFetches], next_centre;
     const auto prefetch = [&](int64_t k) {
       const int count = run_length(pairs.d - k);
-      next_centre = fetch<float>({e.origins, DType::kFloat32}, origin + k, count);
-      JAXOPS_UNROLL
-      for (int f = 0; f < kFetches; ++f) {
-        const int staged = f * kRowsAtOnce + row;
-        const int64_t point = role(f) == kX
-                                  ? min_of(band.corner.i + staged, pairs.n - 1)
-                                  : min_of(band.corner.j + staged - kWarpRows, pairs.m - 1);
-        next[f] = fetch<float>(pairs.arrays[role(f)], at[role(f)] + point * pairs.d + k, count);
-      }
+      specialize(pairs.plain_rows(), [&](auto plain) {
+        next_centre = fetch<float, plain.value>({e.origins, DType::kFloat32}, origin + k, count);
+        JAXOPS_UNROLL
+        for (int f = 0; f < kFetches; ++f) {
+          const int wanted = f * kRowsAtOnce + row - (role(f) == kX ? 0 : kWarpRows);
+          const uint32_t point = wanted < lasts[role(f)] ? wanted : lasts[role(f)];
+          next[f] = fetch<float, plain.value>(pairs.arrays[role(f)],
+                                              starts[role(f)] + point * pairs.d + k, count);
+        }
+      });
     };
 
     prefetch(quad * kRun);
@@ -304,6 +303,7 @@ const bool* launch_tiles(const PairwiseProblem& problem, const Device& device, S
   if (!is_large(problem, device) || paid > problem.result_size * kMostWaste) return nullptr;
   Tiles<Metric> tiles{
       Expansion(problem), {Metric(), problem}, tiling, scratch.take<bool>(tiling.count)};
+  if (tiles.expansion.rows() * tiles.expansion.chunks * kSegments > UINT32_MAX) return nullptr;
   if (!tiles.unfinished || !tiles.expansion.take(scratch)) return nullptr;
 
   // Relative to |x|^2 + |y|^2: the products, the norms' roundings, and one more per chunk.

@@ -175,19 +175,21 @@ struct GradientTile {
     const int runs_across = pairs.of_x ? layout.depth / kRun : layout.row_lanes;
 
     Raw<T> g[kStaged], distances[kStaged], others[kStaged];
-    JAXOPS_UNROLL
-    for (int s = 0; s < kStaged; ++s) {
-      int line = thread_index() + s * kThreads, j = line;
-      const int column = pop(line, runs_across) * kRun;
-      const int count = line < height ? run_length(width - column) : 0;
-      const int64_t pair = block.row * gradient.own_step + line * pairs.m + column;
-      g[s] = fetch<T>(pairs.arrays[kSeed], chunk.seed + pair, count);
-      distances[s] =
-          fetch<T>({pairs.arrays[kResidual].data, kDTypeOf<T>}, chunk.residual + pair, count);
-      const int64_t k = block.feature + pop(j, layout.feature_lanes) * kRun;
-      others[s] = fetch<T>(gradient.other, chunk.other + j * pairs.d + k,
-                           j < chunk.rows ? run_length(pairs.d - k) : 0);
-    }
+    specialize(sizeof(T) == 4 && pairs.plain_gradient(), [&](auto plain) {
+      JAXOPS_UNROLL
+      for (int s = 0; s < kStaged; ++s) {
+        int line = thread_index() + s * kThreads, j = line;
+        const int column = pop(line, runs_across) * kRun;
+        const int count = line < height ? run_length(width - column) : 0;
+        const int64_t pair = block.row * gradient.own_step + line * pairs.m + column;
+        g[s] = fetch<T, plain.value>(pairs.arrays[kSeed], chunk.seed + pair, count);
+        distances[s] = fetch<T, plain.value>({pairs.arrays[kResidual].data, kDTypeOf<T>},
+                                             chunk.residual + pair, count);
+        const int64_t k = block.feature + pop(j, layout.feature_lanes) * kRun;
+        others[s] = fetch<T, plain.value>(gradient.other, chunk.other + j * pairs.d + k,
+                                          j < chunk.rows ? run_length(pairs.d - k) : 0);
+      }
+    });
     sync_block();
     JAXOPS_UNROLL
     for (int s = 0; s < kStaged; ++s) {
