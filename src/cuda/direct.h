@@ -180,21 +180,27 @@ struct DirectTile {
     const Pair first = pair_at(tile, 0, 0);
     State* to = parts.states + part * pairs.result_size +
                 pairs.result_index(pairs.batches.locate(tile.batch), first);
-    const int rows = min_of(pairs.n - first.i, kSide), columns = min_of(pairs.m - first.j, kSide);
-    each([&](int r, int c) {
-      const int column = c / kRun * kGap + c % kRun;
-      if (r < rows && column < columns) store(to + r * pairs.m + column, states[r][c]);
-    });
+    const int rows = min_of(pairs.n - first.i, kSpan), columns = min_of(pairs.m - first.j, kSide);
+    JAXOPS_UNROLL
+    for (int r = 0; r < kSpan; ++r, to += pairs.m) {
+      if (r >= rows) break;
+      JAXOPS_UNROLL
+      for (int c = 0; c < kSpan; ++c) {
+        const int column = c / kRun * kGap + c % kRun;
+        if (column < columns) store(to + column, states[r][c]);
+      }
+    }
   }
 
   JAXOPS_DEVICE void store_results(Tiling::Tile tile, const States& states) const {
     const Pair first = pair_at(tile, 0, 0);
     const int64_t corner = pairs.result_index(pairs.batches.locate(tile.batch), first);
+    const int rows = min_of(pairs.n - first.i, kSpan), columns = min_of(pairs.m - first.j, kSide);
     uint64_t marks = 0;
     specialize(kSpecialized && pairs.plain[kResult], [&](auto plain) {
       JAXOPS_UNROLL
       for (int r = 0; r < kSpan; ++r) {
-        if (first.i + r >= pairs.n) break;
+        if (r >= rows) break;
         JAXOPS_UNROLL
         for (int h = 0; h < kRuns; ++h) {
           Run<T> values;
@@ -204,7 +210,7 @@ struct DirectTile {
             if (reduction.doubts(states[r][h * kRun + e])) marks |= mark(r, h * kRun + e);
           }
           write<plain.value>(pairs.arrays[kResult], corner + r * pairs.m + h * kGap, values,
-                             run_length(pairs.m - first.j - h * kGap));
+                             run_length(columns - h * kGap));
         }
       }
     });

@@ -112,9 +112,13 @@ JAXOPS_DEVICE uint32_t to_bfloat16s(float first, float second) {
   return bits;
 }
 
-// Both are within 2^-23 of the exact result, and flush subnormals.
+// These are within about 2^-23 of the exact result, and flush subnormals.
 JAXOPS_DEVICE float approximate_sqrt(float value) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+JAXOPS_DEVICE float approximate_rsqrt(float value) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
 JAXOPS_DEVICE float approximate_reciprocal(float value) {

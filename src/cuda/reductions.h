@@ -11,6 +11,13 @@
 
 namespace jaxops::cuda {
 
+// A square root by one Newton step. It has none of the library's branches, since the sums that need
+// them, the tiny and the infinite, take the careful path.
+JAXOPS_DEVICE float trusted_sqrt(float sum) {
+  const float inverse = approximate_rsqrt(fmaxf(sum, Format<float>::kLeast)), root = sum * inverse;
+  return fma(fma(-root, root, sum), inverse / 2, root);
+}
+
 template <class Metric>
 struct Distance {
   using T = typename Metric::Scalar;
@@ -38,7 +45,13 @@ struct Distance {
   JAXOPS_DEVICE bool doubts(State state) const {
     return kMayDoubt && trust.doubts(state[0]) && state[0] != 0;
   }
-  JAXOPS_DEVICE T finish(State state) const { return metric.finish(state); }
+  JAXOPS_DEVICE T finish(State state) const {
+    if constexpr (std::is_same_v<Metric, Euclidean<float>>) {
+      return trusted_sqrt(state[0]);
+    } else {
+      return metric.finish(state);
+    }
+  }
 
   JAXOPS_COLD T careful(Rows rows, int team) const {
     if constexpr (kMayDoubt) {

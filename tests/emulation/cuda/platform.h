@@ -67,6 +67,7 @@ float from_float16(uint16_t bits);
 uint32_t to_float16s(float first, float second);
 uint32_t to_bfloat16s(float first, float second);
 float approximate_sqrt(float value);
+float approximate_rsqrt(float value);
 float approximate_reciprocal(float value);
 
 using SharedAddress = uint32_t;
