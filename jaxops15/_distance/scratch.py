@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax.core import max_dim, min_dim
+from jax.core import min_dim
+from jax.export import is_symbolic_dim
 
 from jaxops15._core.arguments import compute_dtype
 from jaxops15._core.signature import Call
@@ -37,7 +38,7 @@ def for_distances(operands: Sequence[Any], call: Call) -> Any:
     if not _has_tensor_kernels(call):
         return parts
     tiles = _batches(operands) * _ceil_div(x.shape[-2], _TILE) * _ceil_div(y.shape[-2], _TILE)
-    return max_dim(parts, _expansion(x, y, flags=tiles))
+    return parts + _expansion(x, y, flags=tiles)
 
 
 def for_vjp(side: int, operands: Sequence[Any], call: Call) -> Any:
@@ -68,6 +69,12 @@ def _ceil_div(size: Any, step: int) -> Any:
     return (size + step - 1) // step
 
 
+def _at_most(limit: Any, *sizes: Any) -> Any:
+    """The least of them, ignoring symbolic `sizes`: JAX takes seconds to compare such quotients."""
+    known = [size for size in sizes if not is_symbolic_dim(size)]
+    return min_dim(limit, min(known)) if known else limit
+
+
 def _batches(operands: Sequence[Any]) -> Any:
     dimensions = zip(*(a.shape[:-2] for a in operands), strict=True)
     return math.prod(next((size for size in sizes if size != 1), 1) for sizes in dimensions)
@@ -81,7 +88,7 @@ def _feature_parts(x: Any, y: Any, call: Call) -> Any:
 def _partials(values: Any, operands: Sequence[Any], call: Call) -> Any:
     """Bytes for that many partial results, but for no more than the operands have elements."""
     most = min_dim(sum(math.prod(a.shape) for a in operands), _MOST_PARTIAL_VALUES)
-    return compute_dtype(call.dtype).itemsize * min_dim(values, most)
+    return compute_dtype(call.dtype).itemsize * _at_most(most, values)
 
 
 def _expansion(x: Any, y: Any, flags: Any) -> Any:
@@ -89,5 +96,10 @@ def _expansion(x: Any, y: Any, flags: Any) -> Any:
     d, x_rows, y_rows = x.shape[-1], math.prod(x.shape[:-1]), math.prod(y.shape[:-1])
     row = 4 * _CHUNK_FEATURES * _ceil_div(d, _CHUNK_FEATURES) + _BYTES_PER_ROW
     size = (x_rows + y_rows + _TILE) * row + 4 * d * math.prod(y.shape[:-2]) + flags
-    rows = min_dim(x_rows, y.shape[-2]) // _LEAST_TENSOR_ROWS
-    return min_dim(min_dim(rows, d // _LEAST_TENSOR_FEATURES), 1) * (size + _ALIGNMENT_BYTES)
+    used = _at_most(
+        1,
+        x_rows // _LEAST_TENSOR_ROWS,
+        y.shape[-2] // _LEAST_TENSOR_ROWS,
+        d // _LEAST_TENSOR_FEATURES,
+    )
+    return used * (size + _ALIGNMENT_BYTES)
