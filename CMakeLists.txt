@@ -31,8 +31,7 @@ target_compile_options(settings INTERFACE
 
 # What every module shares: it turns an XLA call into a checked problem.
 add_library(calls OBJECT ffi/calls.cc src/common/broadcast.cc src/common/problem.cc)
-target_include_directories(calls SYSTEM PUBLIC
-  "${JAXLIB_DIR}/include" "${NB_DIR}/include" ${Python_INCLUDE_DIRS})
+target_include_directories(calls SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_link_libraries(calls PUBLIC settings)
 
 function(add_module name)
@@ -51,13 +50,19 @@ function(add_cpu_kernels set)
   install(TARGETS kernels_${set} LIBRARY DESTINATION jaxops15)
 endfunction()
 
+# GCC interleaves a map's independent vectors only when asked; the register tiles would spill. With
+# 16 registers, so would the maps, unless it minds the pressure.
+set_source_files_properties(src/cpu/map.cc PROPERTIES
+  COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>")
+set(few_registers "$<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>")
+
 add_module(_cpu ffi/cpu_module.cc ffi/scheduler.cc)
 target_link_libraries(_cpu PRIVATE ${CMAKE_DL_LIBS})
 target_compile_definitions(_cpu PRIVATE JAXOPS15_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
 
-add_cpu_kernels(baseline)
+add_cpu_kernels(baseline ${few_registers})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c ${few_registers})
   add_cpu_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
 endif()
 

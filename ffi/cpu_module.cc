@@ -3,8 +3,8 @@
 
 #include <atomic>
 
-#include "calls.h"
 #include "common/check.h"
+#include "handlers.h"
 #include "scheduler.h"
 
 namespace jaxops {

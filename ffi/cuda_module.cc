@@ -1,5 +1,6 @@
 // jaxops15._cuda: the CUDA handlers. Importing it makes no CUDA call, so it needs no driver.
 #include "cuda_call.h"
+#include "handlers.h"
 
 namespace jaxops {
 namespace {

@@ -30,15 +30,16 @@ Blocks::Spread spread_of(const Axes& axes, size_t array) {
 
 }  // namespace
 
-Blocks::Blocks(Axes axes, size_t arrays) {
+Blocks::Blocks(Axes axes, size_t arrays, int capacity) {
   const bool empty = std::erase_if(axes, [](const Axis& axis) { return axis.size == 0; });
   if (axes.empty()) axes.push_back({1, std::vector<int64_t>(arrays, 1)});
 
   size_t sliced = axes.size() - 1;
-  while (sliced > 0 && axes[sliced].size * step_size_ <= kBlock) step_size_ *= axes[sliced--].size;
+  while (sliced > 0 && axes[sliced].size * step_size_ <= capacity)
+    step_size_ *= axes[sliced--].size;
   if (sliced + 1 < axes.size()) row_length_ = axes.back().size;
   sliced_size_ = axes[sliced].size;
-  slice_ = std::min<int64_t>(kBlock / step_size_, sliced_size_);
+  slice_ = std::min<int64_t>(capacity / step_size_, sliced_size_);
 
   Axes inner(axes.begin() + sliced, axes.end());
   inner[0].size = slice_;

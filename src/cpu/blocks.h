@@ -7,8 +7,8 @@
 
 namespace jaxops::cpu {
 
-// Elements per block. Larger blocks spread the cost of finding them; smaller ones keep converted
-// and expanded operands in the first-level cache.
+// Elements per block, where it needs buffers. Larger blocks spread the cost of finding them;
+// smaller ones keep converted and expanded operands in the first-level cache.
 inline constexpr int kBlock = 1024;
 
 // A block is the innermost axes whole, and a few steps along the next one, the sliced axis. Any
@@ -27,7 +27,7 @@ struct Blocks {
   // Where one block lies. After the arrays' offsets comes its first step.
   using Offsets = std::vector<int64_t>;
 
-  Blocks(Axes axes, size_t arrays);
+  Blocks(Axes axes, size_t arrays, int capacity);
 
   void locate(int64_t kept_index, int64_t summed_index, Offsets& offsets) const;
   int steps(const Offsets& offsets) const;

@@ -122,13 +122,18 @@ template <int kRows, int kVectors, class Metric, class T>
 __attribute__((noinline)) void tile(const Metric metric, Rows<T> x, const T* y, int depth,
                                     States<T, Metric::kWidth> out, int stride) {
   Pack<Pack<StateOf<Metric, Vec<T>>, kVectors>, kRows> states{};
+  auto sources = broadcast_sources<kVectors>(x.first);
   for (int k = 0; k < depth; ++k, y += kPanelWidth<T>) {
     JAXOPS_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Vec<T> a = splat<Vec<T>>(x[r][k]);
       JAXOPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) metric.step(states[r][v], a, load(y + v * kLanes<T>));
+      for (int v = 0; v < kVectors; ++v) {
+        // Metrics are symmetric, and only the subtrahend can be broadcast from memory.
+        metric.step(states[r][v], load(y + v * kLanes<T>), splat<Vec<T>>(sources[v][r * x.stride]));
+      }
     }
+    JAXOPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) ++sources[v];
   }
   JAXOPS_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -143,15 +148,22 @@ struct Tiled : StoreDistances<Metric> {
   // A costly step needs the registers itself, and gains nothing from sharing loads.
   static constexpr int kRows = Metric::kCost > 8 ? 1 : kTileRows / Metric::kWidth;
   static constexpr int kFeatures = kDepth;
+  // From this depth on, a tile takes long enough to hide fetching the lines that it will store to.
+  static constexpr int kPrefetchDepth = 16;
 
   void pack(int64_t k, int depth) {
     pack_transposed(this->block_.y_window(kY, k, depth), kPanelWidth<T>, this->panels_.values[0]);
   }
 
   void fill(int i, int rows, int64_t k, int depth, States<T, Metric::kWidth> strip) {
-    const int columns = this->block_.columns;
+    const Block& block = this->block_;
+    const int columns = block.columns;
+    const bool last = k + depth == block.problem.d && depth >= kPrefetchDepth;
     const Rows<T> x = view(this->block_.x_window(kX, i, rows, k, depth), this->panels_.values[1]);
     cover_strip<T, kRows>(rows, columns, [&]<int kHeight, int kVectors>(int r, int j) {
+      if (last) {
+        prefetch({block.pairs(kResult, i + r) + j, block.problem.m, kHeight, kVectors * kLanes<T>});
+      }
       tile<kHeight, kVectors>(this->metric_, Rows<T>{x[r], x.stride},
                               panel_column(this->panels_.values[0], j, depth), depth,
                               strip + (r * columns + j), columns);
@@ -186,7 +198,7 @@ template <class Metric, class T = typename Metric::Scalar>
 bool prefers_tiles(const PairwiseProblem& problem) {
   const double n = std::min<int64_t>(problem.n, kBlockRows), m = problem.m;
   const double columns = ceil_div(problem.m, kLanes<T>), features = ceil_div(problem.d, kLanes<T>);
-  const double tiles = columns * (n * problem.d * Metric::kCost + features * kLanes<T> * 10);
+  const double tiles = columns * (n * problem.d * Metric::kCost + features * kLanes<T> * 30);
   return tiles < n * m * (features * (Metric::kCost + 3) + 60);
 }
 

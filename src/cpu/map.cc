@@ -27,19 +27,29 @@ struct Input {
 template <class T>
 using InnerLoop = void (*)(const Input<T>* inputs, int64_t count, T* out);
 
+// Vectors per step. One logarithm is a chain of dependent instructions, too long for the processor
+// to overlap with the next by itself.
+constexpr int kInterleaved = 4;
+
 template <class Op, class T>
 void inner_loop(const Input<T>* inputs, int64_t count, T* out) {
   Pack<Input<T>, Op::kArity> in;
   std::copy_n(inputs, Op::kArity, in.values);
-  const auto step = [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
+  const auto evaluate = [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
     Pack<Vec<T>, Op::kArity> operands;
     JAXOPS_UNROLL
     for (int a = 0; a < Op::kArity; ++a) operands[a] = load(in[a].data + (i & in[a].mask), lanes);
-    store(out + i, apply<Op>(operands), lanes);
+    return apply<Op>(operands);
   };
   int64_t i = 0;
-  for (; i + kLanes<T> <= count; i += kLanes<T>) step(i, kLanes<T>);
-  if (i < count) step(i, count - i);
+  for (; i + kInterleaved * kLanes<T> <= count; i += kInterleaved * kLanes<T>) {
+    Pack<Vec<T>, kInterleaved> results;
+    JAXOPS_UNROLL
+    for (int v = 0; v < kInterleaved; ++v) results[v] = evaluate(i + v * kLanes<T>, kLanes<T>);
+    JAXOPS_UNROLL
+    for (int v = 0; v < kInterleaved; ++v) store(out + i + v * kLanes<T>, results[v]);
+  }
+  for (; i < count; i += kLanes<T>) store(out + i, evaluate(i, count - i), count - i);
 }
 
 template <class T>
@@ -229,15 +239,25 @@ Stage stage(std::shared_ptr<Map<T>> map, int64_t count, int64_t grain, double in
           }};
 }
 
+// Whether the inner loop can read and write every array where it lies.
+bool needs_no_buffers(const MapProblem& problem) {
+  if (problem.sums() || problem.axes.size() != 1) return false;
+  for (size_t a = 0; a < problem.arrays.size(); ++a) {
+    if (problem.axes[0].strides[a] && problem.arrays[a].dtype != problem.compute) return false;
+  }
+  return true;
+}
+
 template <class T>
 Job plan(const MapProblem& problem, InnerLoop<T> loop) {
+  const int joined = needs_no_buffers(problem) ? kTaskBlocks : 1;
   const auto map = std::make_shared<Map<T>>(
-      Map<T>{problem, Blocks(problem.axes, problem.arrays.size()), loop, 1, {}});
+      Map<T>{problem, Blocks(problem.axes, problem.arrays.size(), joined * kBlock), loop, 1, {}});
   const int64_t kept = map->blocks.kept_count, summed = map->blocks.summed_count;
   // Memory or arithmetic, a vector takes about as long as 32 instructions do.
   const double instructions = 32.0 * volume(problem.axes) / kLanes<T>;
   if (!problem.sums()) {
-    return {stage(map, kept, kTaskBlocks, instructions,
+    return {stage(map, kept, kTaskBlocks / joined, instructions,
                   [](Cursor<T>& cursor, int64_t i) { cursor.store_block(i); })};
   }
 

@@ -10,6 +10,8 @@ void pack_transposed(const Window& window, int width, T* panels) {
   T staging[kSide * kDepth];
   for (int r = 0; r < window.rows; r += kSide) {
     const int height = std::min(kSide, window.rows - r);
+    const int later = std::min(kSide, window.rows - r - kSide);
+    prefetch({window.row(r + kSide), window.stride, later, window.columns});
     const Rows<T> rows = view({window.row(r), window.stride, height, window.columns}, staging);
     T* to = panels + r / width * width * window.columns + r % width;
     for (int c = 0; c < window.columns; c += kSide) {

@@ -1,6 +1,8 @@
 // Copies of matrices, in the compute type and in the order that a register tile reads them.
 #pragma once
 
+#include <algorithm>
+
 #include "common/array.h"
 #include "cpu/convert.h"
 #include "cpu/vector.h"
@@ -18,7 +20,24 @@ struct Window {
   int rows, columns;
 
   Buffer row(int64_t r) const { return first + r * stride; }
+
+  // Splits off up to `count` rows from the top.
+  Window take_rows(int count) {
+    const Window top{first, stride, std::min(count, rows), columns};
+    first = row(top.rows), rows -= top.rows;
+    return top;
+  }
 };
+
+// Asks for a window's cache lines. Its rows are too short for the processor to foresee them.
+JAXOPS_INLINE void prefetch(const Window& window) {
+  constexpr int kLine = 64, kToSecondLevel = 2;
+  const int bytes = window.columns * size_of(window.first.dtype);
+  for (int r = 0; r < window.rows; ++r) {
+    const char* row = static_cast<const char*>(window.row(r).data);
+    for (int i = 0; i < bytes; i += kLine) __builtin_prefetch(row + i, 0, kToSecondLevel);
+  }
+}
 
 // Calls visit(offset in the matrix, offset in a compact copy, length) for each contiguous run.
 template <class Visit>

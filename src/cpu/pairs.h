@@ -1,7 +1,7 @@
 // The loop over pairs of rows: blocks of the n x m result, each swept through the features.
 //
 // A Kernel computes one block. It supplies
-//   Reducer, kRows                      how states merge, and the rows of its register tile
+//   Reducer, kRows, kFeatures           how states merge, and the rows and features of one fill
 //   Kernel(constants, block, panels)    where `panels` is room for packing, two sets of them
 //   pack(k, depth)                      prepares the block's columns for some features
 //   fill(i, rows, k, depth, strip)      gives the states of a few rows over those features
@@ -27,7 +27,7 @@ inline constexpr int kPanelWidth = kTileVectors * kLanes<T>;
 
 // A block's packed columns stay in the second-level cache. More rows spread the cost of packing
 // them, but the totals of rows longer than kDepth must fit there too.
-inline constexpr int kBlockRows = 192, kFewestBlockRows = 24;
+inline constexpr int kBlockRows = 192, kBlockRowsWithoutTotals = 768, kFewestBlockRows = 24;
 template <class T>
 inline constexpr int kBlockColumns = 1024 / sizeof(T);
 // Short rows leave room for more columns, and so for longer runs of stores.
@@ -100,7 +100,8 @@ struct Grid {
     grid.column_blocks = ceil_div(problem.m, grid.columns);
     const int64_t across = volume(problem.batches) * grid.column_blocks;
     const int64_t rows = problem.n * across / (kEnoughTasks / 4) / kTileRows * kTileRows;
-    grid.rows = even(problem.n, std::clamp<int64_t>(rows, kFewestBlockRows, kBlockRows), kTileRows);
+    const int64_t most_rows = problem.d > kDepth ? kBlockRows : kBlockRowsWithoutTotals;
+    grid.rows = even(problem.n, std::clamp<int64_t>(rows, kFewestBlockRows, most_rows), kTileRows);
     grid.row_blocks = ceil_div(problem.n, grid.rows);
     grid.blocks = across * grid.row_blocks;
     const int64_t slices =

@@ -143,6 +143,21 @@ JAXOPS_INLINE void store(T* to, Vec<T> v, int64_t count) {
 #endif
 }
 
+// Copies of a pointer to values that are about to be broadcast, one for each use.
+//
+// AVX-512 broadcasts a memory operand for free, whereas on Zen 4 a broadcast into a register takes
+// an arithmetic unit. Hiding that the copies are equal stops the compiler from sharing one.
+template <int kUses, class T>
+JAXOPS_INLINE Pack<const T*, kUses> broadcast_sources(const T* from) {
+  Pack<const T*, kUses> copies;
+  JAXOPS_UNROLL
+  for (int i = 0; i < kUses; ++i) {
+    copies[i] = from;
+    if (kVectorBytes == 64) asm volatile("" : "+r"(copies[i]));
+  }
+  return copies;
+}
+
 // Whether a comparison holds in any lane.
 template <class Mask>
 JAXOPS_INLINE bool any(Mask mask) {

@@ -91,20 +91,23 @@ class TermsOf final : public Terms<T> {
   static void tile(const Metric metric, const T* own, const T* other, int depth, Weights<T> weights,
                    T* out) {
     Pack<Pack<V, kVectors>, kHeight> sums{};
-    for (int j = 0; j < depth; ++j, other += kPanelWidth, weights.first += weights.other) {
+    auto sources = broadcast_sources<kVectors>(weights.first);
+    for (int j = 0; j < depth; ++j, other += kPanelWidth) {
       JAXOPS_UNROLL
       for (int r = 0; r < kHeight; ++r) {
-        Pack<V, Metric::kWeights> pair;
-        JAXOPS_UNROLL
-        for (int w = 0; w < Metric::kWeights; ++w) {
-          pair[w] = splat<V>(weights.first[w * Weights<T>::kPlane + int64_t{r} * weights.own]);
-        }
         JAXOPS_UNROLL
         for (int v = 0; v < kVectors; ++v) {
+          Pack<V, Metric::kWeights> pair;
+          JAXOPS_UNROLL
+          for (int w = 0; w < Metric::kWeights; ++w) {
+            pair[w] = splat<V>(sources[v][w * Weights<T>::kPlane + int64_t{r} * weights.own]);
+          }
           sums[r][v] = metric.pull(sums[r][v], pair, load(own + r * kPanelWidth + v * kLanes<T>),
                                    load(other + v * kLanes<T>));
         }
       }
+      JAXOPS_UNROLL
+      for (int v = 0; v < kVectors; ++v) sources[v] += weights.other;
     }
     JAXOPS_UNROLL
     for (int r = 0; r < kHeight; ++r) {
@@ -167,7 +170,7 @@ class Gradient {
   struct Space {
     alignas(64) T own[kBlockRows * kFeatures], other[kDepth * kFeatures];
     alignas(64) T totals[kBlockRows * kFeatures], rests[kBlockRows * kFeatures];
-    alignas(64) T sums[kBlockRows * kPanelWidth], staging[kBlockRows * kDepth];
+    alignas(64) T sums[kTileRows * kPanelWidth], staging[kBlockRows * kDepth];
     alignas(64) T weights[3 * Weights<T>::kPlane];
   };
 
@@ -217,37 +220,54 @@ class Gradient {
             problem_.d, rows, block.features};
   }
 
+  // The pairs of a block and a chunk, as they lie in the cotangent or in the distances.
+  Window pairs(const Block& block, int role, int64_t first) const {
+    const int64_t m = problem_.m;
+    const int depth = std::min<int64_t>(kDepth, other_count_ - first);
+    const Buffer batch = problem_.arrays[role] + block.offsets[role];
+    return of_x_ ? Window{batch + (block.row * m + first), m, block.rows, depth}
+                 : Window{batch + (first * m + block.row), m, depth, block.rows};
+  }
+
   void add_chunk(const Block& block, int64_t first, Space& space) const {
     const int depth = std::min<int64_t>(kDepth, other_count_ - first);
     pack(window(block, of_x_ ? kY : kX, first, depth), kPanelWidth, space.other);
 
-    const int64_t m = problem_.m, corner = of_x_ ? block.row * m + first : first * m + block.row;
-    const Buffer g = problem_.arrays[kSeed] + (block.offsets[kSeed] + corner);
-    const T* distances =
-        static_cast<const T*>(problem_.arrays[kResidual].data) + block.offsets[kResidual] + corner;
-    const int height = of_x_ ? block.rows : depth, width = of_x_ ? depth : block.rows;
-    for_each_run(height, width, m, [&](int64_t from, int to, int length) {
-      terms_->weigh(view(g + from, length, space.staging), distances + from, length,
+    const Window g = pairs(block, kSeed, first);
+    const T* distances = static_cast<const T*>(pairs(block, kResidual, first).first.data);
+    for_each_run(g.rows, g.columns, g.stride, [&](int64_t from, int to, int length) {
+      terms_->weigh(view(g.first + from, length, space.staging), distances + from, length,
                     space.weights + to);
     });
-    const Weights<T> weights{space.weights, of_x_ ? width : 1, of_x_ ? 1 : width};
+    const int own_step = of_x_ ? g.columns : 1, other_step = of_x_ ? 1 : g.columns;
+
+    // Each tile asks for a share of the next chunk's pairs, which then arrive during the work.
+    Window next[] = {pairs(block, kSeed, first + depth), pairs(block, kResidual, first + depth)};
+    const int tiles = ceil_div(block.features, kPanelWidth) * ceil_div(block.rows, kTileRows);
+    const int share = ceil_div(g.rows, tiles);
 
     for (int c = 0; c < block.features; c += kPanelWidth) {
       const int vectors = std::min<int>(kTileVectors, ceil_div(block.features - c, kLanes<T>));
-      const T *own = space.own + c * block.rows, *other = space.other + c * depth;
-      T *totals = space.totals + c * block.rows, *rests = space.rests + c * block.rows;
-      terms_->pull(own, block.rows, vectors, other, depth, weights, space.sums);
-      for (int r = 0; r < block.rows; ++r) {
-        for (int v = 0; v < vectors; ++v) {
-          const int at = r * kPanelWidth + v * kLanes<T>;
-          Vec<T> sum = load(space.sums + at), total = load(totals + at);
-          if (any(~is_finite(sum))) [[unlikely]] {
-            const int64_t pair = of_x_ ? r * m : r;
-            sum = terms_->pull_carefully(load(own + at), other + v * kLanes<T>, depth, g + pair,
-                                         distances + pair, of_x_ ? 1 : m);
+      const T* other = space.other + c * depth;
+      for (int top = 0; top < block.rows; top += kTileRows) {
+        for (Window& pending : next) prefetch(pending.take_rows(share));
+        const int rows = std::min(kTileRows, block.rows - top);
+        const int corner = c * block.rows + top * kPanelWidth;
+        terms_->pull(space.own + corner, rows, vectors, other, depth,
+                     {space.weights + top * own_step, own_step, other_step}, space.sums);
+
+        for (int r = 0; r < rows; ++r) {
+          for (int lane = 0; lane < vectors * kLanes<T>; lane += kLanes<T>) {
+            const int at = corner + r * kPanelWidth + lane;
+            Vec<T> sum = load(space.sums + (at - corner)), total = load(space.totals + at);
+            if (any(~is_finite(sum))) [[unlikely]] {
+              const int64_t pair = (top + r) * (of_x_ ? g.stride : 1);
+              sum = terms_->pull_carefully(load(space.own + at), other + lane, depth,
+                                           g.first + pair, distances + pair, of_x_ ? 1 : g.stride);
+            }
+            carry(total, sum += load(space.rests + at));
+            store(space.totals + at, total), store(space.rests + at, sum);
           }
-          carry(total, sum += load(rests + at));
-          store(totals + at, total), store(rests + at, sum);
         }
       }
     }

@@ -123,14 +123,15 @@ struct Cityblock : Additive<T> {
   JAXOPS_INLINE void step(Pack<V, 1>& state, V a, V b) const {
     state[0] += abs(a - b);
   }
-  // `pull` takes a sign from the bits and would miss a NaN; the distance shows that there is one.
+  // `pull` only compares, and would hide a NaN; the distance shows that there is one.
   template <class V>
   JAXOPS_INLINE Pack<V, 1> weigh(V g, V distance) const {
     return {unless_silent(g, distance, distance == distance ? g : distance)};
   }
   template <class V>
   JAXOPS_INLINE V pull(V sum, Pack<V, 1> weights, V a, V b) const {
-    return a - b == 0 ? sum : sum + times_sign(weights[0], a - b);
+    const V raised = a <= b ? sum : sum + weights[0];
+    return a < b ? raised - weights[0] : raised;
   }
   template <class V>
   JAXOPS_INLINE V slope(V a, V b, V) const {

@@ -3,6 +3,7 @@
 
 #include "cuda_call.h"
 #include "faults.h"
+#include "handlers.h"
 #include "machine.h"
 
 namespace jaxops {
