@@ -121,7 +121,7 @@ def _case(
         inputs,
         _contenders(p, gpu, batched, gradients),
         functools.partial(_error, p=p),
-        Limit(passes * values * jnp.dtype(dtype).itemsize // 2, passes),
+        Limit(passes * values * jnp.dtype(dtype).itemsize // 2, passes if d >= 32 else 0),
         target,
     )
 

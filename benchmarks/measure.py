@@ -17,7 +17,7 @@ from benchmarks.case import OURS, Case, Contender, Limit
 
 # A turn lasts about this long. The pause before it lets the last contender's threads stop spinning.
 _TURN_SECONDS, _PAUSE_SECONDS = 0.05, 0.02
-# A peer that is this many times slower than the fastest gets one turn in all.
+# A peer that is this many times slower than the fastest is timed only once.
 _HOPELESS = 5
 
 
@@ -84,17 +84,20 @@ def _time(runner: Runner, calls: int) -> float:
 
 
 def _take_turns(runners: Mapping[str, Runner], peers: Collection[str], rounds: int) -> dict:
-    estimates = {name: _time(runner, 1) for name, runner in runners.items()}
-    fastest = min((estimates[name] for name in peers), default=0)
+    latest = {name: _time(runner, 1) for name, runner in runners.items()}
+    fastest = min((latest[name] for name in peers), default=0)
+    hopeless = {name for name in peers if latest[name] > max(_HOPELESS * fastest, _TURN_SECONDS)}
     seconds: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, runner in runners.items():
-            if seconds[name] and name in peers and estimates[name] > _HOPELESS * fastest:
+            if name in hopeless:
+                seconds[name] = [latest[name]]
                 continue
             time.sleep(_PAUSE_SECONDS)
-            if estimates[name] < _TURN_SECONDS:  # Wakes its threads and fills the caches.
-                estimates[name] = _time(runner, 1)
-            seconds[name].append(_time(runner, max(int(_TURN_SECONDS / estimates[name]), 1)))
+            if latest[name] < _TURN_SECONDS:
+                _time(runner, 1)  # Wakes its threads and fills the caches.
+            latest[name] = _time(runner, max(int(_TURN_SECONDS / latest[name]), 1))
+            seconds[name].append(latest[name])
     return seconds
 
 
@@ -113,7 +116,7 @@ def measure(
             trying(None if name == OURS else name)
             try:
                 result = runner.fetch(runner.call())
-            except RuntimeError as failure:  # Out of memory, or a dtype that it does not have.
+            except (RuntimeError, ValueError) as failure:  # No memory, or no such dtype.
                 if name == OURS:
                     raise
                 absent[name] = str(failure).splitlines()[0]
