@@ -5,6 +5,7 @@ kernels under emulation with their threads in both orders, a real GPU if there i
 plain-JAX reference. `native` leaves out the reference. Other tests get the fastest CPU kernels.
 """
 
+import collections
 import contextlib
 import functools
 import importlib
@@ -63,6 +64,13 @@ def lower(kernel, ctx, *operands, **params):
 
 for kernel in KERNELS.values():
     mlir.register_lowering(kernel.primitive, functools.partial(lower, kernel), platform="cpu")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says why tests were skipped, once per reason."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    for reason, count in collections.Counter(report.longrepr[2] for report in skipped).items():
+        terminalreporter.write_line(f"{count} x {reason}")
 
 
 @functools.cache

@@ -1,0 +1,88 @@
+"""jax.export: symbolic shapes, other platforms, and the programs that earlier releases saved."""
+
+import dataclasses
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+from conftest import lowered_as
+from jax import export
+from probes import along, assert_trees_close, loss_of, scalar
+from table import MAIN, each
+
+import jaxops15
+from jaxops15._core.kernel import KERNELS
+from jaxops15._core.native import target
+
+SAVED = sorted(pathlib.Path(__file__).with_name("saved").glob("*.npz"))
+SYMBOLS = {8: "n", 12: "m", 5: "d", 19: "k", 1: "1"}
+
+
+def exported(function, args, platforms, **options):
+    shapes = [", ".join(SYMBOLS[size] for size in a.shape) for a in args]
+    specs = export.symbolic_args_specs(args, tuple(shapes))
+    return export.export(jax.jit(function), platforms=platforms, **options)(*specs)
+
+
+def derivatives(f):
+    return lambda *args: along(jax.value_and_grad(loss_of(f)))(args)
+
+
+def as_cpu_program(program, platform):
+    """Has the CPU run what was lowered for `platform`: the reference, or the emulated kernels."""
+    platforms = tuple("cpu" if p == platform else f"not {p}" for p in program.platforms)
+    # The two prefixes are equally long, so the bytecode stays valid.
+    code = program.mlir_module_serialized.replace(b"jaxops15_", b"emulated_")
+    return dataclasses.replace(program, platforms=platforms, mlir_module_serialized=code)
+
+
+@each(MAIN)
+def test_one_program_serves_every_size_and_platform(op, native, rng):
+    args = op.arguments(rng)
+    with lowered_as("cpu"):  # As users export it, whatever is to run it.
+        program = exported(
+            derivatives(op.function),
+            args,
+            ("cpu", "cuda", "tpu"),
+            disabled_checks=jaxops15.export_checks(),
+        )
+    assert target(op.kernels[0]) in program.mlir_module()
+    program = export.deserialize(program.serialize())
+    if "emulated" in native:
+        program = as_cpu_program(program, "cuda")
+    smaller = [a[tuple(slice(size // 2 + 1) for size in a.shape)] for a in args]
+    assert_trees_close(program.call(*smaller), jax.jit(derivatives(op.plain))(*smaller))
+
+
+@each(MAIN)
+def test_a_program_for_tpu_alone_is_plain_jax(op, rng):
+    args = op.arguments(rng)
+    program = exported(derivatives(op.function), args, ("tpu",))
+    assert "custom_call @jaxops15" not in program.mlir_module()
+    assert_trees_close(as_cpu_program(program, "tpu").call(*args), derivatives(op.plain)(*args))
+
+
+@each(MAIN)
+def test_a_saved_program_can_be_differentiated(op, rng):
+    args = op.arguments(rng)
+    program = exported(op.function, args, ("cpu",), disabled_checks=jaxops15.export_checks())
+    loaded = export.deserialize(program.serialize(vjp_order=1))
+    ours, plain = (jax.grad(scalar(f), op.argnums)(*args) for f in (loaded.call, op.plain))
+    assert_trees_close(ours, plain)
+
+
+def test_every_target_has_a_saved_program():
+    assert {target(name) for name in KERNELS} <= {path.stem for path in SAVED}
+
+
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
+def test_a_program_that_a_release_saved_still_runs(path, native):
+    with np.load(path) as saved:
+        program = export.deserialize(bytearray(saved["program"]))
+        args = [saved[f"arr_{i}"] for i in range(len(program.in_avals))]
+        expected = saved["expected"]
+    assert path.stem in program.mlir_module()
+    if "emulated" in native:
+        program = as_cpu_program(program, "cuda")
+    np.testing.assert_allclose(program.call(*args), expected, rtol=1e-5, atol=1e-5)
