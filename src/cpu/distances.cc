@@ -1,7 +1,7 @@
 // Distances, by differences. Lanes run across pairs, or along the features when pairs are few.
-#include <optional>
+#include <algorithm>
 
-#include "cpu/pairs.h"
+#include "cpu/store_distances.h"
 #include "ops/lists.h"
 
 namespace jaxops::cpu {
@@ -9,121 +9,12 @@ namespace {
 
 using enum PairwiseProblem::Role;
 
-// One pair's state, with lanes along the features.
-template <class Metric, class T = typename Metric::Scalar>
-StateOf<Metric> reduce_pair(const Metric& metric, Buffer x, Buffer y, int64_t d) {
-  constexpr int kChains = Metric::kCost > 8 ? 1 : 4, kStep = kLanes<T>, kRun = kDepth * kStep / 2;
-  T staging[2][kRun];
-  StateOf<Metric, Vec<T>> total{};
-  Pack<StateOf<Metric, Vec<T>>, kChains> chains{};
-  for (int64_t start = 0; start < d; start += kRun) {
-    const int length = std::min<int64_t>(kRun, d - start);
-    const T *a = view(x + start, length, staging[0]), *b = view(y + start, length, staging[1]);
-    int k = 0;
-    for (; kChains > 1 && k + kChains * kStep <= length; k += kChains * kStep) {
-      JAXOPS_UNROLL
-      for (int c = 0; c < kChains; ++c) {
-        metric.step(chains[c], load(a + k + c * kStep), load(b + k + c * kStep));
-      }
-    }
-    for (; k < length; k += kStep) {
-      metric.step(chains[0], load(a + k, length - k), load(b + k, length - k));
-    }
-    JAXOPS_UNROLL
-    for (int c = kChains - 1; c > 0; --c)
-      Metric::merge(chains[c / 2], std::exchange(chains[c], {}));
-    if (d <= kRun) total = chains[0];
-    if (d > kRun) Metric::absorb(total, chains[0]);
-  }
-  return merge_lanes<T>(total, [](auto& state, auto other) { Metric::merge(state, other); });
-}
-
-template <class T>
-bool has_tiny(const Trust<T>& trust, Buffer values, int64_t count) {
-  T staging[kDepth];
-  decltype(trust.is_tiny(Vec<T>{})) found{};
-  for (int64_t start = 0; start < count; start += kDepth) {
-    const int length = std::min<int64_t>(kDepth, count - start);
-    const T* run = view(values + start, length, staging);
-    for (int k = 0; k < length; k += kLanes<T>) found |= trust.is_tiny(load(run + k, length - k));
-  }
-  return any(found);
-}
-
-// Finishes states and stores the distances, through the careful path where a sum is in doubt.
-template <class Metric>
-class StoreDistances {
- public:
-  using Reducer = Metric;
-  using T = typename Metric::Scalar;
-  using Strip = States<T, Metric::kWidth>;
-  struct Constants {
-    Metric metric;
-    Trust<T> trust;
-  };
-
-  StoreDistances(const Constants& constants, const Block& block, Panels<T>& panels)
-      : metric_(constants.metric), block_(block), panels_(panels), trust_(constants.trust) {}
-
-  __attribute__((noinline)) void consume(int i, int rows, Strip states) {
-    const auto finish_run = [&](int64_t offset, int first, int length) {
-      write_with(block_.pairs(kResult, i) + offset, length, panels_.values[1], [&](T* out) {
-        const Metric metric = metric_;
-        const Trust<T> trust = trust_;
-        for (int p = 0; p < length; p += kLanes<T>) {
-          const auto state = states.get(first + p);
-          store(out + p, metric.finish(state), length - p);
-          if constexpr (SumOfPowers<Metric>) {
-            if (any(trust.doubts(state[0]))) [[unlikely]] {
-              repair(state[0], i * block_.columns + first + p, length - p, out + p);
-            }
-          }
-        }
-      });
-    };
-    for_each_run(rows, block_.columns, block_.problem.m, finish_run);
-  }
-
- protected:
-  const Metric metric_;
-  const Block& block_;
-  Panels<T>& panels_;
-
- private:
-  __attribute__((noinline)) void repair(Vec<T> sums, int first, int count, T* out) {
-    for (int lane = count; lane < kLanes<T>; ++lane) sums[lane] = 1;  // These are no pairs.
-    auto doubted = trust_.doubts(sums);
-    if (any(sums == 0) && zero_is_exact()) doubted &= sums != 0;
-    if (!any(doubted)) return;
-    for (int lane = 0; lane < kLanes<T>; ++lane) {
-      if (!doubted[lane]) continue;
-      const Buffer x = block_.x_row((first + lane) / block_.columns);
-      const Buffer y = block_.y_row((first + lane) % block_.columns);
-      out[lane] = careful_distance(
-          metric_, [&](const auto& metric) { return reduce_pair(metric, x, y, block_.problem.d); });
-    }
-  }
-
-  // Looking costs as much as a careful pair per row, so it waits until zeros prove common.
-  bool zero_is_exact() {
-    if (!has_tiny_ && ++zeros_ * 16 > block_.rows + block_.columns) {
-      has_tiny_ = has_tiny(trust_, block_.x_row(0), block_.rows * block_.problem.d) ||
-                  has_tiny(trust_, block_.y_row(0), block_.columns * block_.problem.d);
-    }
-    return has_tiny_ == false;
-  }
-
-  const Trust<T> trust_;
-  std::optional<bool> has_tiny_;
-  int zeros_ = 0;
-};
-
 template <int kRows, int kVectors, class Metric, class T>
 __attribute__((noinline)) void tile(const Metric metric, Rows<T> x, const T* y, int depth,
                                     States<T, Metric::kWidth> out, int stride) {
   Pack<Pack<StateOf<Metric, Vec<T>>, kVectors>, kRows> states{};
   auto sources = broadcast_sources<kVectors>(x.first);
-  for (int k = 0; k < depth; ++k, y += kPanelWidth<T>) {
+  for (int k = 0; k < depth; ++k, y += kVectors * kLanes<T>) {
     JAXOPS_UNROLL
     for (int r = 0; r < kRows; ++r) {
       JAXOPS_UNROLL
@@ -145,11 +36,15 @@ __attribute__((noinline)) void tile(const Metric metric, Rows<T> x, const T* y, 
 template <class Metric, class T = typename Metric::Scalar>
 struct Tiled : StoreDistances<Metric> {
   using StoreDistances<Metric>::StoreDistances;
-  // A costly step needs the registers itself, and gains nothing from sharing loads.
-  static constexpr int kRows = Metric::kCost > 8 ? 1 : kTileRows / Metric::kWidth;
+  static constexpr int kRows = Metric::kCost > kCostlyStep ? 1 : kTileRows / Metric::kWidth;
   static constexpr int kFeatures = kDepth;
-  // From this depth on, a tile takes long enough to hide fetching the lines that it will store to.
-  static constexpr int kPrefetchDepth = 16;
+  // From this depth on, a tile takes long enough to hide fetching other lines.
+  static constexpr int kPrefetchDepth = 32;
+
+  // A tile pays for packing, and for the lanes that y's rows leave empty.
+  static double cost(double n, double m, int64_t d) {
+    return std::ceil(m / kLanes<T>) * (n * d * Metric::kCost + 30 * round_up(d, kLanes<T>));
+  }
 
   void pack(int64_t k, int depth) {
     pack_transposed(this->block_.y_window(kY, k, depth), kPanelWidth<T>, this->panels_.values[0]);
@@ -159,14 +54,18 @@ struct Tiled : StoreDistances<Metric> {
     const Block& block = this->block_;
     const int columns = block.columns;
     const bool last = k + depth == block.problem.d && depth >= kPrefetchDepth;
-    const Rows<T> x = view(this->block_.x_window(kX, i, rows, k, depth), this->panels_.values[1]);
+    // Rows that are read side by side look like no stream to the processor.
+    const int ahead = i + 2 * kRows;
+    if (depth >= kPrefetchDepth)
+      prefetch(block.x_window(kX, ahead, std::min(kRows, block.rows - ahead), k, depth));
+    const Rows<T> x = view(block.x_window(kX, i, rows, k, depth), this->panels_.values[1]);
     cover_strip<T, kRows>(rows, columns, [&]<int kHeight, int kVectors>(int r, int j) {
       if (last) {
         prefetch({block.pairs(kResult, i + r) + j, block.problem.m, kHeight, kVectors * kLanes<T>});
       }
       tile<kHeight, kVectors>(this->metric_, Rows<T>{x[r], x.stride},
-                              panel_column(this->panels_.values[0], j, depth), depth,
-                              strip + (r * columns + j), columns);
+                              this->panels_.values[0] + j * depth, depth, strip + (r * columns + j),
+                              columns);
     });
   }
 };
@@ -175,6 +74,11 @@ template <class Metric, class T = typename Metric::Scalar>
 struct PairByPair : StoreDistances<Metric> {
   using StoreDistances<Metric>::StoreDistances;
   static constexpr int kRows = kTileRows, kFeatures = 32 * kDepth;
+
+  // A lone pair pays for a second load per step, and for joining its lanes.
+  static double cost(double n, double m, int64_t d) {
+    return n * m * (ceil_div(d, kLanes<T>) * (Metric::kCost + 3) + 60);
+  }
 
   void pack(int64_t, int) {}
 
@@ -192,25 +96,17 @@ struct PairByPair : StoreDistances<Metric> {
   }
 };
 
-// Compares instruction counts. A tile pays for packing and for the lanes that y's rows leave empty;
-// a lone pair pays for a second load per step and for joining its lanes.
-template <class Metric, class T = typename Metric::Scalar>
-bool prefers_tiles(const PairwiseProblem& problem) {
-  const double n = std::min<int64_t>(problem.n, kBlockRows), m = problem.m;
-  const double columns = ceil_div(problem.m, kLanes<T>), features = ceil_div(problem.d, kLanes<T>);
-  const double tiles = columns * (n * problem.d * Metric::kCost + features * kLanes<T> * 30);
-  return tiles < n * m * (features * (Metric::kCost + 3) + 60);
-}
-
 }  // namespace
 
 Job plan_distances(const PairwiseProblem& problem) {
   Job job;
   visit_metric(problem, [&]<class Metric>(const Metric& metric) {
-    const typename StoreDistances<Metric>::Constants constants{metric, {metric, problem.d}};
-    job = prefers_tiles<Metric>(problem)
-              ? PairLoop<Tiled<Metric>>::plan(problem, constants, Metric::kCost)
-              : PairLoop<PairByPair<Metric>>::plan(problem, constants, Metric::kCost);
+    // The costs are in instructions, for a block's worth of rows.
+    const double n = std::min<int64_t>(problem.n, kBlockRows), m = problem.m;
+    const bool tiled =
+        Tiled<Metric>::cost(n, m, problem.d) < PairByPair<Metric>::cost(n, m, problem.d);
+    const auto plan = tiled ? PairLoop<Tiled<Metric>>::plan : PairLoop<PairByPair<Metric>>::plan;
+    job = plan(problem, {metric, {metric, problem.d}}, Metric::kCost);
   });
   return job;
 }

@@ -31,8 +31,9 @@ class Tangents {
     const T* seed = kOfX ? view(block_.x_window(kSeed, i, 1, k, depth), staging[1])[0] : nullptr;
     const T* distances = static_cast<const T*>(block_.pairs(kResidual, i).data);
     cover_strip<T, 1>(1, block_.columns, [&]<int, int kVectors>(int, int j) {
-      const Features features{x, panel_column(panels_.values[0], j, depth),
-                              kOfX ? seed : panel_column(panels_.values[1], j, depth), depth};
+      const Features features{x, panels_.values[0] + j * depth,
+                              kOfX ? seed : panels_.values[1] + j * depth, depth,
+                              kVectors * kLanes<T>};
       tile<kVectors>(features, distances + j, block_.columns - j, strip.first + j);
     });
   }
@@ -45,11 +46,11 @@ class Tangents {
   // One row of x against the vectors of a panel.
   struct Features {
     const T *x, *y, *seed;
-    int depth;
+    int depth, width;
 
     V of_x(int k) const { return splat<V>(x[k]); }
     V of_panel(const T* panel, int k, int v) const {
-      return load(panel + k * kPanelWidth<T> + v * kLanes<T>);
+      return load(panel + k * width + v * kLanes<T>);
     }
     V own(int k, int v) const { return kOfX ? of_x(k) : of_panel(y, k, v); }
     V other(int k, int v) const { return kOfX ? of_panel(y, k, v) : of_x(k); }

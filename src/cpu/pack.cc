@@ -8,12 +8,14 @@ template <class T>
 void pack_transposed(const Window& window, int width, T* panels) {
   constexpr int kSide = kLanes<T>;
   T staging[kSide * kDepth];
+  const int in_full_panels = round_up(window.rows, kSide) / width * width;
   for (int r = 0; r < window.rows; r += kSide) {
     const int height = std::min(kSide, window.rows - r);
     const int later = std::min(kSide, window.rows - r - kSide);
     prefetch({window.row(r + kSide), window.stride, later, window.columns});
     const Rows<T> rows = view({window.row(r), window.stride, height, window.columns}, staging);
-    T* to = panels + r / width * width * window.columns + r % width;
+    const int lanes = r < in_full_panels ? width : kSide;
+    T* to = panels + (r - r % lanes) * window.columns + r % lanes;
     for (int c = 0; c < window.columns; c += kSide) {
       const int length = window.columns - c;
       Pack<Vec<T>, kSide> square;
@@ -22,7 +24,7 @@ void pack_transposed(const Window& window, int width, T* panels) {
       transpose<T>(square);
       JAXOPS_UNROLL
       for (int i = 0; i < kSide; ++i) {
-        if (i < length) store(to + (c + i) * width, square[i]);
+        if (i < length) store(to + (c + i) * lanes, square[i]);
       }
     }
   }

@@ -13,6 +13,9 @@ namespace jaxops::cpu {
 // error bound is this many roundings; a smaller number costs more passes over the totals.
 inline constexpr int kDepth = 128;
 
+// A metric's step of more instructions than this needs the registers itself, and a tile of one row.
+inline constexpr int kCostlyStep = 8;
+
 // A few columns of a few rows of a row-major matrix.
 struct Window {
   Buffer first;
@@ -69,8 +72,9 @@ JAXOPS_INLINE Rows<T> view(const Window& window, T* staging) {
 // Both packings make panels of `width` lanes, a multiple of a vector's, and pad the last vector
 // with zeros, so that a tile has no edges.
 
-// Lanes run down the window: element (r, c) goes to [r / width][c][r % width]. It may have kDepth
-// columns.
+// Lanes run down the window: element (r, c) goes to [r / width][c][r % width]. Vectors that fill no
+// panel are each a panel of their own, which keeps them dense in the cache. The window may have
+// kDepth columns.
 template <class T>
 void pack_transposed(const Window& window, int width, T* panels);
 

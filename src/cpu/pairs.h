@@ -254,10 +254,4 @@ JAXOPS_INLINE void cover_strip(int rows, int columns, Tile tile) {
   while (j > 0) down.template operator()<kTileVectors>(j -= kPanelWidth<T>);
 }
 
-// The first of `depth` vectors for column j, which are kPanelWidth apart.
-template <class T>
-JAXOPS_INLINE const T* panel_column(const T* panels, int j, int depth) {
-  return panels + j / kPanelWidth<T> * kPanelWidth<T> * depth + j % kPanelWidth<T>;
-}
-
 }  // namespace jaxops::cpu

@@ -49,7 +49,7 @@ template <class Metric, class T = typename Metric::Scalar>
 class TermsOf final : public Terms<T> {
   using V = Vec<T>;
   using Terms<T>::kPanelWidth;
-  static constexpr int kRows = Metric::kCost > 8 ? 1 : kTileRows;
+  static constexpr int kRows = Metric::kCost > kCostlyStep ? 1 : kTileRows;
 
  public:
   explicit TermsOf(const Metric& metric) : metric_(metric) {}
