@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import importlib.util
+import operator
 import os
 import statistics
 import time
@@ -12,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import threadpoolctl
 
 from benchmarks.case import OURS, Case, Contender, Limit
 
@@ -62,14 +64,31 @@ def _limits(limit: Limit, arrays: Sequence[np.ndarray]) -> dict[str, Runner]:
     source = np.ones(max(limit.copied_bytes // 4, 1), np.float32)
     if on_gpu():
         limits = {"copy": _runner(Contender("jax", jax.jit(lambda a: -a)), [source])}
-    else:  # On every core, and into pages that are already there.
-        pool = concurrent.futures.ThreadPoolExecutor(cores())
-        parts = [np.array_split(a, cores()) for a in (source.copy(), source)]
-        limits = {"copy": Runner(lambda: list(pool.map(np.copyto, *parts)))}
+        if limit.products:
+            product = jax.jit(lambda x, y: jax.numpy.matmul(x, y.mT, precision="highest"))
+            limits["matmul"] = _runner(Contender("jax", product), arrays[:2])
+        return limits
+
+    limits = {"copy": _on_every_core(_copy, [[a] for a in np.array_split(source, cores())])}
     if limit.products:
-        product = jax.jit(lambda x, y: jax.numpy.matmul(x, y.mT, precision="highest"))
-        limits["matmul"] = _runner(Contender("jax", product), arrays[:2])
+        wide = (a.astype(np.promote_types(a.dtype, np.float32)) for a in arrays[:2])
+        short, long = sorted(wide, key=lambda a: a.shape[-2])
+        parts = [[rows, short.mT] for rows in np.array_split(long, cores(), -2)]
+        limits["matmul"] = _on_every_core(np.matmul, parts)
     return limits
+
+
+def _copy(source: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    return np.concatenate([source], out=out)
+
+
+def _on_every_core(function: Callable[..., np.ndarray], parts: Sequence[Sequence[Any]]) -> Runner:
+    """A NumPy call per part. Its result's pages are there already, so it pays no page faults."""
+    pool = concurrent.futures.ThreadPoolExecutor(len(parts))
+    # BLAS's own threads would go on spinning into the next contender's turn.
+    threadpoolctl.threadpool_limits(1, user_api="blas")
+    calls = [functools.partial(function, *part, out=function(*part)) for part in parts]
+    return Runner(lambda: list(pool.map(operator.call, calls)))
 
 
 def _time(runner: Runner, calls: int) -> float:
