@@ -30,7 +30,8 @@ target_compile_options(settings INTERFACE
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${JAXOPS15_WERROR}>>:-Werror>")
 
 # What every module shares: it turns an XLA call into a checked problem.
-add_library(calls OBJECT ffi/calls.cc src/common/broadcast.cc src/common/problem.cc)
+file(GLOB common_sources CONFIGURE_DEPENDS src/common/*.cc)
+add_library(calls OBJECT ffi/calls.cc ${common_sources})
 target_include_directories(calls SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_link_libraries(calls PUBLIC settings)
 
@@ -40,10 +41,9 @@ function(add_module name)
   install(TARGETS ${name} LIBRARY DESTINATION jaxops15)
 endfunction()
 
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS src/cpu/*.cc)
 function(add_cpu_kernels set)
-  add_library(kernels_${set} MODULE
-    src/common/broadcast.cc src/cpu/blocks.cc src/cpu/convert.cc src/cpu/distances.cc
-    src/cpu/jvp.cc src/cpu/map.cc src/cpu/memory.cc src/cpu/pack.cc src/cpu/plan.cc src/cpu/vjp.cc)
+  add_library(kernels_${set} MODULE src/common/broadcast.cc ${cpu_sources})
   target_link_libraries(kernels_${set} PRIVATE settings)
   target_compile_options(kernels_${set} PRIVATE ${ARGN})
   set_target_properties(kernels_${set} PROPERTIES PREFIX "lib" SUFFIX ".so")

@@ -1,8 +1,6 @@
 # The CUDA module, and the same kernels compiled for the CPU, which only the tests use.
 
-set(cuda_kernels distances.cu expansion.cu jvp.cu map.cu run.cu
-                 tensor_distances.cu tensor_gradient.cu vjp.cu)
-list(TRANSFORM cuda_kernels PREPEND "${PROJECT_SOURCE_DIR}/src/cuda/")
+file(GLOB cuda_kernels CONFIGURE_DEPENDS src/cuda/*.cu)
 
 string(TOUPPER "${JAXOPS15_CUDA}" build_cuda)
 if(build_cuda AND NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")

@@ -21,8 +21,24 @@ DType dtype_of(ffi::DataType type) {
       return DType::kFloat32;
     case ffi::F64:
       return DType::kFloat64;
+    case ffi::S8:
+      return DType::kInt8;
+    case ffi::S16:
+      return DType::kInt16;
+    case ffi::S32:
+      return DType::kInt32;
+    case ffi::S64:
+      return DType::kInt64;
+    case ffi::U8:
+      return DType::kUInt8;
+    case ffi::U16:
+      return DType::kUInt16;
+    case ffi::U32:
+      return DType::kUInt32;
+    case ffi::U64:
+      return DType::kUInt64;
     default:
-      check(false, "expected bool, float16, bfloat16, float32 or float64, got ", type);
+      check(false, "no kernel takes dtype ", type);
       return {};
   }
 }
@@ -32,36 +48,37 @@ Array array_of(ffi::AnyBuffer buffer) {
           {buffer.dimensions().begin(), buffer.dimensions().size()}};
 }
 
-template <class T>
-T expect(ffi::ErrorOr<T> decoded, std::string_view what) {
-  if (decoded.has_error()) check(false, "cannot read ", what, ": ", decoded.error().message());
+template <class T, class... What>
+T expect(ffi::ErrorOr<T> decoded, const What&... what) {
+  if (decoded.has_error()) check(false, "cannot read ", what..., ": ", decoded.error().message());
   return *decoded;
 }
 
 }  // namespace
 
-std::string target_name(size_t target) {
-  return std::string(target < MapOps::kSize ? MapOps::names()[target]
-                                            : kPairwiseTargets[target - MapOps::kSize]);
-}
-
-std::optional<Problem> parse_call(size_t target, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                                  ffi::Dictionary attributes, size_t scratch_results) {
-  check(rets.size() == 1 + scratch_results, "expected ", 1 + scratch_results, " results, got ",
-        rets.size());
-  const Array result = array_of(*expect(rets.get<ffi::AnyBuffer>(0), "the result"));
-  std::vector<Array> operands;
+XlaCall::XlaCall(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes,
+                 size_t scratch_results)
+    : attributes_(attributes) {
   for (size_t i = 0; i < args.size(); ++i) {
-    operands.push_back(array_of(expect(args.get<ffi::AnyBuffer>(i), "an operand")));
+    operands_.push_back(array_of(expect(args.get<ffi::AnyBuffer>(i), "an operand")));
   }
-  if (target < MapOps::kSize) return map_problem(target, operands, result);
-  return pairwise_problem(PairwiseProblem::Kind(target - MapOps::kSize),
-                          expect(attributes.get<std::string_view>("metric"), "attribute metric"),
-                          expect(attributes.get<double>("p"), "attribute p"), operands, result);
+  for (size_t i = 0; i + scratch_results < rets.size(); ++i) {
+    results_.push_back(array_of(*expect(rets.get<ffi::AnyBuffer>(i), "a result")));
+  }
 }
 
-ffi::Error current_error(size_t target) {
-  const std::string prefix = "jaxops15 " + target_name(target) + ": ";
+double XlaCall::number(std::string_view name) const {
+  return expect(attributes_.get<double>(name), "attribute ", name);
+}
+int64_t XlaCall::integer(std::string_view name) const {
+  return expect(attributes_.get<int64_t>(name), "attribute ", name);
+}
+std::string_view XlaCall::text(std::string_view name) const {
+  return expect(attributes_.get<std::string_view>(name), "attribute ", name);
+}
+
+ffi::Error current_error(std::string_view kernel) {
+  const std::string prefix = "jaxops15 " + std::string(kernel) + ": ";
   try {
     throw;
   } catch (const std::invalid_argument& error) {

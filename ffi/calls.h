@@ -1,29 +1,36 @@
-// The custom-call targets, and how a call to one becomes a checked problem. Shared by all modules.
+// How a call from XLA becomes a checked problem. Shared by all modules.
 #pragma once
 
 #include <optional>
-#include <string>
+#include <string_view>
+#include <vector>
 
 #include "common/problem.h"
-#include "ops/lists.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxops {
 
 namespace ffi = xla::ffi;
 
-// The targets are the elementwise ops and then these, in the order of PairwiseProblem::Kind.
-inline constexpr const char* kPairwiseTargets[] = {"cdist", "cdist_vjp_x1", "cdist_vjp_x2",
-                                                   "cdist_jvp_x1", "cdist_jvp_x2"};
-inline constexpr size_t kTargets = MapOps::kSize + std::size(kPairwiseTargets);
+// XLA's buffers and attributes as a Call, which is valid while this and the handler's frame are.
+class XlaCall final : Attributes {
+ public:
+  // The last `scratch_results` results are left out.
+  XlaCall(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes,
+          size_t scratch_results);
 
-std::string target_name(size_t target);
+  operator Call() const { return {operands_, results_, *this}; }
 
-// Reads a call that has one result and then `scratch_results` more. Throws if it is malformed.
-std::optional<Problem> parse_call(size_t target, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                                  ffi::Dictionary attributes, size_t scratch_results);
+ private:
+  double number(std::string_view name) const override;
+  int64_t integer(std::string_view name) const override;
+  std::string_view text(std::string_view name) const override;
 
-// The exception that is being handled, as an XLA error that names the target.
-ffi::Error current_error(size_t target);
+  std::vector<Array> operands_, results_;
+  ffi::Dictionary attributes_;
+};
+
+// The exception that is being handled, as an XLA error that names the kernel.
+ffi::Error current_error(std::string_view kernel);
 
 }  // namespace jaxops

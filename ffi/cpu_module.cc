@@ -43,15 +43,16 @@ std::unique_ptr<ffi::Ffi> bind(size_t target) {
     ffi::Future future(promise);
     try {
       check(plan != nullptr, "no kernels are loaded; import jaxops15 first");
-      if (const auto problem = parse_call(target, args, rets, attributes, 0)) {
+      if (const auto problem = make_problem(target, XlaCall(args, rets, attributes, 0))) {
         cpu::Job job;
         plan.load()(*problem, job);
-        run_job(std::move(job), pool, promise, [target] { return current_error(target); });
+        run_job(std::move(job), pool, promise,
+                [target] { return current_error(target_name(target)); });
       } else {
         promise.SetAvailable();
       }
     } catch (const std::exception&) {
-      promise.SetError(current_error(target));
+      promise.SetError(current_error(target_name(target)));
     }
     return future;
   };
@@ -62,7 +63,7 @@ std::unique_ptr<ffi::Ffi> bind(size_t target) {
 }  // namespace jaxops
 
 NB_MODULE(_cpu, module) {
-  jaxops::define_handlers<jaxops::bind>(module);
+  jaxops::define_handlers<jaxops::bind, jaxops::kTargets>(module);
   module.attr("version") = JAXOPS15_VERSION;
   module.def("instruction_sets", jaxops::instruction_sets);
   module.def("load_kernels", jaxops::load_kernels);

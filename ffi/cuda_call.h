@@ -10,8 +10,8 @@ namespace jaxops {
 inline ffi::Error run_on_cuda(size_t target, CUstream_st* stream, ffi::RemainingArgs args,
                               ffi::RemainingRets rets, ffi::Dictionary attributes) {
   try {
-    const auto problem = parse_call(target, args, rets, attributes, 1);
-    auto scratch = rets.get<ffi::AnyBuffer>(1);
+    const auto problem = make_problem(target, XlaCall(args, rets, attributes, 1));
+    auto scratch = rets.get<ffi::AnyBuffer>(rets.size() - 1);
     check(scratch.has_value() && (*scratch)->element_type() == ffi::U8,
           "the last result must be scratch, of dtype uint8");
     if (problem) {
@@ -20,7 +20,7 @@ inline ffi::Error run_on_cuda(size_t target, CUstream_st* stream, ffi::Remaining
     }
     return ffi::Error::Success();
   } catch (const std::exception&) {
-    return current_error(target);
+    return current_error(target_name(target));
   }
 }
 

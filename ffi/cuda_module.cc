@@ -21,4 +21,4 @@ std::unique_ptr<ffi::Ffi> bind(size_t target) {
 }  // namespace
 }  // namespace jaxops
 
-NB_MODULE(_cuda, module) { jaxops::define_handlers<jaxops::bind>(module); }
+NB_MODULE(_cuda, module) { jaxops::define_handlers<jaxops::bind, jaxops::kCudaTargets>(module); }

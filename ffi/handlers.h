@@ -11,7 +11,7 @@ namespace jaxops {
 
 // Gives a module `handlers`, from kernel names to capsules, and `ffi_version`. XLA's handlers are
 // plain functions, so each target gets its own, around what kBind(target) makes.
-template <auto kBind>
+template <auto kBind, size_t kCount>
 void define_handlers(nanobind::module_& module) {
   nanobind::dict handlers;
   const auto define = [&]<size_t kTarget>() {
@@ -19,11 +19,12 @@ void define_handlers(nanobind::module_& module) {
       static const ffi::Ffi* bound = kBind(kTarget).release();
       return bound->Call(frame);
     };
-    handlers[target_name(kTarget).c_str()] = nanobind::capsule(reinterpret_cast<void*>(handler));
+    handlers[std::string(target_name(kTarget)).c_str()] =
+        nanobind::capsule(reinterpret_cast<void*>(handler));
   };
   [&]<size_t... kTarget>(std::index_sequence<kTarget...>) {
     (define.template operator()<kTarget>(), ...);
-  }(std::make_index_sequence<kTargets>{});
+  }(std::make_index_sequence<kCount>{});
   module.attr("handlers") = handlers;
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
 }

@@ -54,9 +54,9 @@ def emulated_target(kernel):
 
 
 def lower(kernel, ctx, *operands, **params):
-    if lowered_as.value == "reference":
-        return lowering.lower_reference(kernel, ctx, *operands, **params)
     emulated = lowered_as.value == "emulated"
+    if lowered_as.value == "reference" or (emulated and not kernel.cuda_scratch):
+        return lowering.lower_reference(kernel, ctx, *operands, **params)
     target = emulated_target(kernel.name) if emulated else modules.target(kernel.name)
     scratch = kernel.cuda_scratch if emulated else None
     return lowering.lower_native(kernel, target, scratch, ctx, *operands, **params)

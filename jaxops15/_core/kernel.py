@@ -28,7 +28,8 @@ class Kernel:
             **attributes)`. Its floating operands arrive in the compute dtype.
         cuda_scratch: The bytes of scratch that the CUDA handler would like, as
             `cuda_scratch(operands, call)` of abstract operands. Handlers make do with less.
-            Without this, the kernel has no handlers, and is its reference on every platform.
+            Without this, the kernel has no CUDA handler, and is its reference there too.
+        cpu: Whether it has a CPU handler. By default it has one if it has one for CUDA.
     """
 
     def __init__(
@@ -37,10 +38,12 @@ class Kernel:
         signature: Signature,
         reference: Callable[..., Any],
         cuda_scratch: lowering.Scratch | None = None,
+        cpu: bool = False,
     ) -> None:
         self.name = name
         self.signature = signature
         self.cuda_scratch = cuda_scratch
+        self.cpu = cpu or bool(cuda_scratch)
         self._reference = reference
 
         self.primitive = Primitive(f"jaxops15_{name}")
@@ -49,7 +52,7 @@ class Kernel:
         self.primitive.def_abstract_eval(self._result_types)
         batching.primitive_batchers[self.primitive] = self._batch
         lowering.register(self)
-        if cuda_scratch:
+        if self.cpu:
             KERNELS[name] = self
 
     def __call__(self, *operands: Array, call: Call) -> Any:

@@ -17,12 +17,15 @@ if TYPE_CHECKING:
 
 Scratch = Callable[[Sequence[Any], Call], Any]
 
+_ATTRIBUTE_TYPES: dict[type, type] = {float: np.float64, int: np.int64, bool: np.int64}
+
 
 def register(kernel: "Kernel") -> None:
     mlir.register_lowering(kernel.primitive, functools.partial(lower_reference, kernel))
-    if kernel.cuda_scratch:
+    if kernel.cpu:
         cpu = functools.partial(lower_native, kernel, native.target(kernel.name), None)
         mlir.register_lowering(kernel.primitive, cpu, "cpu")
+    if kernel.cuda_scratch:
         mlir.register_lowering(kernel.primitive, functools.partial(_lower_cuda, kernel), "cuda")
 
 
@@ -94,6 +97,6 @@ def _custom_call(
         space = jax.core.ShapedArray((*blocks, scratch(one_block, call)), np.uint8)
         ctx = ctx.replace(avals_out=[*ctx.avals_out, space])
     extra = auto_axes.attributes(ctx.avals_in, ctx.avals_out, block_rank) if block_rank else {}
-    attributes = {k: np.float64(v) if isinstance(v, float) else v for k, v in call.attributes}
+    attributes = {k: _ATTRIBUTE_TYPES.get(type(v), type(v))(v) for k, v in call.attributes}
     results = jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *operands, **attributes)
     return list(results)[: len(kernel.signature.results)]

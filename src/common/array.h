@@ -8,13 +8,27 @@
 
 namespace jaxops {
 
-enum class DType : uint8_t { kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
+// The low two bits are the logarithm of the size, and the rest tell the kind.
+enum class DType : uint8_t {
+  kBool = 0,
+  kBFloat16 = 1,
+  kFloat16 = 4 + 1,
+  kFloat32,
+  kFloat64,
+  kInt8 = 8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kUInt8 = 12,
+  kUInt16,
+  kUInt32,
+  kUInt64,
+};
 
-JAXOPS_INLINE constexpr int size_of(DType dtype) {
-  return dtype == DType::kBool      ? 1
-         : dtype == DType::kFloat64 ? 8
-         : dtype == DType::kFloat32 ? 4
-                                    : 2;
+JAXOPS_INLINE constexpr int size_of(DType dtype) { return 1 << (int(dtype) & 3); }
+JAXOPS_INLINE constexpr bool is_integer(DType dtype) { return dtype >= DType::kInt8; }
+JAXOPS_INLINE constexpr bool is_floating(DType dtype) {
+  return dtype != DType::kBool && !is_integer(dtype);
 }
 
 template <class T>

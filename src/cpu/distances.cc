@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cpu/store_distances.h"
-#include "ops/lists.h"
+#include "ops/metric_list.h"
 
 namespace jaxops::cpu {
 namespace {

@@ -1,6 +1,6 @@
 // The forward-mode derivative of distances: each pair's slopes against the tangent of one row.
 #include "cpu/pairs.h"
-#include "ops/lists.h"
+#include "ops/metric_list.h"
 
 namespace jaxops::cpu {
 namespace {

@@ -9,7 +9,7 @@
 #include "cpu/memory.h"
 #include "cpu/plan.h"
 #include "cpu/vector.h"
-#include "ops/lists.h"
+#include "ops/map_list.h"
 
 namespace jaxops::cpu {
 namespace {

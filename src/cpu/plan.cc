@@ -17,6 +17,8 @@ Job plan(const PairwiseProblem& problem) {
   return problem.kind == kVjpX || problem.kind == kVjpY ? plan_vjp(problem) : plan_jvp(problem);
 }
 
+Job plan(const RowProblem& problem) { return plan_rows(problem); }
+
 }  // namespace
 }  // namespace jaxops::cpu
 

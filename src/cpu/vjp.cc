@@ -9,7 +9,7 @@
 #include "cpu/memory.h"
 #include "cpu/pack.h"
 #include "cpu/plan.h"
-#include "ops/lists.h"
+#include "ops/metric_list.h"
 
 namespace jaxops::cpu {
 namespace {

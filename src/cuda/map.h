@@ -3,7 +3,7 @@
 
 #include "common/sum.h"
 #include "cuda/teams.h"
-#include "ops/lists.h"
+#include "ops/map_list.h"
 
 namespace jaxops::cuda {
 

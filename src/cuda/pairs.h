@@ -1,9 +1,10 @@
 // What every pairwise kernel shares: its arrays, its tiles, and one pair reduced by a few lanes.
 #pragma once
 
+#include "cuda/pairwise.h"
 #include "cuda/teams.h"
 #include "cuda/walk.h"
-#include "ops/lists.h"
+#include "ops/metric_list.h"
 
 namespace jaxops::cuda {
 

@@ -121,6 +121,10 @@ JAXOPS_DEVICE float approximate_rsqrt(float value) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
+JAXOPS_DEVICE float approximate_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 JAXOPS_DEVICE float approximate_reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;

@@ -14,17 +14,7 @@ Device current_device(CUstream_st* stream) {
 
 void run(const Problem& problem, const Device& device, Scratch scratch) {
   if (const auto* map = std::get_if<MapProblem>(&problem)) return run_map(*map, device, scratch);
-  const auto& pairwise = std::get<PairwiseProblem>(problem);
-  switch (pairwise.kind) {
-    case PairwiseProblem::kDistances:
-      return run_distances(pairwise, device, scratch);
-    case PairwiseProblem::kVjpX:
-    case PairwiseProblem::kVjpY:
-      return run_vjp(pairwise, device, scratch);
-    case PairwiseProblem::kJvpX:
-    case PairwiseProblem::kJvpY:
-      return run_jvp(pairwise, device, scratch);
-  }
+  run_pairwise(std::get<PairwiseProblem>(problem), device, scratch);
 }
 
 }  // namespace jaxops::cuda

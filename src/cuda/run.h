@@ -54,9 +54,7 @@ class Scratch {
 // launch is refused.
 void run(const Problem& problem, const Device& device, Scratch scratch);
 void run_map(const MapProblem& problem, const Device& device, Scratch scratch);
-void run_distances(const PairwiseProblem& problem, const Device& device, Scratch scratch);
-void run_jvp(const PairwiseProblem& problem, const Device& device, Scratch scratch);
-void run_vjp(const PairwiseProblem& problem, const Device& device, Scratch scratch);
+void run_pairwise(const PairwiseProblem& problem, const Device& device, Scratch scratch);
 
 // result[i] = the sum over p of partials[p][i], in a fixed order.
 void sum_parts(Buffer partials, int64_t parts, Buffer result, int64_t size, const Device& device);

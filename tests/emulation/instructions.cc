@@ -115,6 +115,7 @@ uint32_t to_bfloat16s(float first, float second) {
 
 float approximate_sqrt(float value) { return toward_zero(std::sqrt(double{flushed(value)})); }
 float approximate_rsqrt(float value) { return toward_zero(1 / std::sqrt(double{flushed(value)})); }
+float approximate_exp2(float value) { return flushed(toward_zero(std::exp2(double{value}))); }
 float approximate_reciprocal(float value) { return flushed(toward_zero(1.0 / flushed(value))); }
 
 template <bool kTransposed>

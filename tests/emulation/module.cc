@@ -63,7 +63,7 @@ void commit_fault(const char* name) {
 
 NB_MODULE(_cuda_emulated, module) {
   using namespace nanobind::literals;
-  jaxops::define_handlers<jaxops::bind>(module);
+  jaxops::define_handlers<jaxops::bind, jaxops::kCudaTargets>(module);
   module.def("set_reversed", jaxops::set_reversed, "Runs blocks and threads from the last down.");
   module.def("set_device", jaxops::set_device, "capability"_a = 90, "multiprocessors"_a = 1,
              "Chooses the GPU to imitate.");

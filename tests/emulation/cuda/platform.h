@@ -68,6 +68,7 @@ uint32_t to_float16s(float first, float second);
 uint32_t to_bfloat16s(float first, float second);
 float approximate_sqrt(float value);
 float approximate_rsqrt(float value);
+float approximate_exp2(float value);
 float approximate_reciprocal(float value);
 
 using SharedAddress = uint32_t;

@@ -1,0 +1,7 @@
+#include "cpu/plan.h"
+
+namespace jaxops::cpu {
+
+Job plan_rows(const RowProblem&) { return {}; }
+
+}  // namespace jaxops::cpu
