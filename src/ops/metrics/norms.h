@@ -1,60 +1,11 @@
-// The metrics. Each is a struct that every pairwise loop of both back ends can run.
-//
-// A distance is a reduction over the features of two rows, a and b, through a State of kWidth sums:
-//   step(state, a, b)       takes in one feature; a state of zeros has taken in none
-//   merge(state, other)     joins the states of two runs of features
-//   absorb(total, partial)  does so for a long sequence of runs, without a growing error
-//   finish(state)           gives the distance
-//
-// Its derivative with respect to a comes in a fast form and a careful one. A loop tries the fast
-// form, and uses careful_term wherever that came out as infinity or NaN:
-//   weigh(g, distance)         what depends on the pair alone: kWeights values, NaN if unusable
-//   pull(sum, weights, a, b)   sum + g slope(a, b, distance)
-//   slope(a, b, distance)      the partial derivative
+// Metrics that depend on the differences of two rows alone.
 #pragma once
 
 #include <algorithm>
 
-#include "common/sum.h"
-#include "ops/math.h"
+#include "ops/metrics/metric.h"
 
 namespace jaxops {
-
-// What a metric has unless it says otherwise.
-template <class T>
-struct Additive {
-  using Scalar = T;
-  static constexpr int kWidth = 1;
-  // Instructions per step, roughly. Loops size their tiles and tasks by it.
-  static constexpr int kCost = 2;
-
-  JAXOPS_INLINE explicit Additive(double = 0) {}
-  static bool accepts(double) { return true; }
-
-  template <class V>
-  static JAXOPS_INLINE void merge(Pack<V, 1>& state, Pack<V, 1> other) {
-    state[0] += other[0];
-  }
-  template <class V>
-  static JAXOPS_INLINE void absorb(Pack<V, 1>& total, Pack<V, 1>& partial) {
-    carry(total[0], partial[0]);
-  }
-  template <class V>
-  static JAXOPS_INLINE V finish(Pack<V, 1> state) {
-    return state[0];
-  }
-};
-
-// Zero for a masked pair and for a coincident one, `weight` for the rest.
-template <class V>
-JAXOPS_INLINE V unless_silent(V g, V distance, V weight) {
-  return g == 0 ? V{} : distance == 0 ? V{} : weight;
-}
-
-template <class V>
-JAXOPS_INLINE V nan_if_underflowed(V quotient) {
-  return abs(quotient) < FormatOf<V>::kLeast ? quiet_nan<V>() : quotient;
-}
 
 // (a - b) / distance. An infinite distance may have overflowed, and then tells no direction.
 template <class V>
@@ -62,42 +13,58 @@ JAXOPS_INLINE V direction(V a, V b, V distance) {
   return distance == 0 ? V{} : is_finite(distance) ? (a - b) / distance : quiet_nan<V>();
 }
 
-// sum (a - b)^2
+// sum (a - b)^2. The cosine distance of two unit rows is half of that, and at most 2.
 template <class T>
 struct SqEuclidean : Additive<T> {
-  using Additive<T>::Additive;
-  static constexpr char kName[] = "sqeuclidean";
+  static constexpr std::string_view kNames[] = {"sqeuclidean", "cosine"};
   static constexpr int kWeights = 1;
 
+  T factor, limit;
+
+  explicit SqEuclidean(MetricOptions options)
+      : factor(options.variant ? 0.5 : 1), limit(options.variant ? 2 : INFINITY) {}
+
   JAXOPS_INLINE T degree() const { return 2; }
-  JAXOPS_INLINE T rescale(T distance, T scale) const { return distance * scale * scale; }
+  JAXOPS_INLINE T from_scaled(T sum, T scale) const {
+    return finish(Pack<T, 1>{sum * scale * scale});
+  }
 
   template <class V>
-  JAXOPS_INLINE void step(Pack<V, 1>& state, V a, V b) const {
+  static JAXOPS_INLINE void step(Pack<V, 1>& state, V a, V b) {
     state[0] = fma(a - b, a - b, state[0]);
   }
   template <class V>
-  JAXOPS_INLINE Pack<V, 1> weigh(V g, V) const {
-    return {g + g};
+  JAXOPS_INLINE V finish(Pack<V, 1> state) const {
+    return min(splat<V>(limit), state[0] * factor);
   }
   template <class V>
-  JAXOPS_INLINE V pull(V sum, Pack<V, 1> weights, V a, V b) const {
+  JAXOPS_INLINE Pack<V, 1> weigh(V g, V) const {
+    return {g * (2 * factor)};
+  }
+  template <class V>
+  static JAXOPS_INLINE V pull(V sum, Pack<V, 1> weights, V a, V b) {
     return fma(weights[0], a - b, sum);
   }
   template <class V>
   JAXOPS_INLINE V slope(V a, V b, V) const {
-    return 2 * (a - b);
+    return (2 * factor) * (a - b);
   }
 };
 
 // sqrt(sum (a - b)^2)
 template <class T>
-struct Euclidean : SqEuclidean<T> {
-  using SqEuclidean<T>::SqEuclidean;
-  static constexpr char kName[] = "euclidean";
+struct Euclidean : Additive<T> {
+  using Additive<T>::Additive;
+  static constexpr std::string_view kNames[] = {"euclidean"};
+  static constexpr int kWeights = 1;
 
-  JAXOPS_INLINE T rescale(T distance, T scale) const { return distance * scale; }
+  JAXOPS_INLINE T degree() const { return 2; }
+  JAXOPS_INLINE T from_scaled(T sum, T scale) const { return sqrt(sum) * scale; }
 
+  template <class V>
+  JAXOPS_INLINE void step(Pack<V, 1>& state, V a, V b) const {
+    SqEuclidean<T>::step(state, a, b);
+  }
   template <class V>
   static JAXOPS_INLINE V finish(Pack<V, 1> state) {
     return sqrt(state[0]);
@@ -105,6 +72,10 @@ struct Euclidean : SqEuclidean<T> {
   template <class V>
   JAXOPS_INLINE Pack<V, 1> weigh(V g, V distance) const {
     return {unless_silent(g, distance, nan_if_underflowed(g / distance))};
+  }
+  template <class V>
+  JAXOPS_INLINE V pull(V sum, Pack<V, 1> weights, V a, V b) const {
+    return SqEuclidean<T>::pull(sum, weights, a, b);
   }
   template <class V>
   JAXOPS_INLINE V slope(V a, V b, V distance) const {
@@ -116,7 +87,7 @@ struct Euclidean : SqEuclidean<T> {
 template <class T>
 struct Cityblock : Additive<T> {
   using Additive<T>::Additive;
-  static constexpr char kName[] = "cityblock";
+  static constexpr std::string_view kNames[] = {"cityblock"};
   static constexpr int kWeights = 1, kCost = 3;
 
   template <class V>
@@ -135,7 +106,7 @@ struct Cityblock : Additive<T> {
   }
   template <class V>
   JAXOPS_INLINE V slope(V a, V b, V) const {
-    return abs(a - b) > 0 ? times_sign(splat<V>(1), a - b) : a - b;
+    return sign(a - b);
   }
 };
 
@@ -144,7 +115,7 @@ struct Cityblock : Additive<T> {
 template <class T>
 struct Chebyshev : Additive<T> {
   using Additive<T>::Additive;
-  static constexpr char kName[] = "chebyshev";
+  static constexpr std::string_view kNames[] = {"chebyshev"};
   static constexpr int kWeights = 2, kCost = 3;
 
   template <class V>
@@ -178,7 +149,7 @@ struct Chebyshev : Additive<T> {
 template <class T>
 struct ChebyshevTies : Additive<T> {
   using Additive<T>::Additive;
-  static constexpr char kName[] = "chebyshev_ties";
+  static constexpr std::string_view kNames[] = {"chebyshev_ties"};
   static constexpr int kWidth = 2, kCost = 7;
 
   template <class V>
@@ -206,7 +177,7 @@ struct ChebyshevTies : Additive<T> {
 template <class T>
 struct Mismatches : Additive<T> {
   using Additive<T>::Additive;
-  static constexpr char kName[] = "mismatches";
+  static constexpr std::string_view kNames[] = {"mismatches"};
   static constexpr int kCost = 5;
 
   // A difference that underflows still counts, and min keeps one that is NaN.
@@ -220,20 +191,20 @@ struct Mismatches : Additive<T> {
 // (sum |a - b|^p)^(1/p), for any finite p > 0.
 template <class T>
 struct Minkowski : Additive<T> {
-  static constexpr char kName[] = "minkowski";
+  static constexpr std::string_view kNames[] = {"minkowski"};
   static constexpr int kWeights = 3, kCost = 32;
 
   Exponent<T> power, root, slope_power;
 
   // Past these limits no distance changes by more than its rounding, or has any digits left.
-  explicit Minkowski(double p)
-      : power(std::clamp<double>(p, Format<T>::kEpsilon / 8, 8 / Format<T>::kEpsilon)),
+  explicit Minkowski(MetricOptions options)
+      : power(std::clamp<double>(options.p, Format<T>::kEpsilon / 8, 8 / Format<T>::kEpsilon)),
         root(1 / power.exact()),
         slope_power(power.exact() - 1) {}
   static bool accepts(double p) { return p > 0 && std::isfinite(p); }
 
   JAXOPS_INLINE T degree() const { return power.value; }
-  JAXOPS_INLINE T rescale(T distance, T scale) const { return distance * scale; }
+  JAXOPS_INLINE T from_scaled(T sum, T scale) const { return pow(sum, root) * scale; }
 
   template <class V>
   JAXOPS_INLINE void step(Pack<V, 1>& state, V a, V b) const {
