@@ -158,16 +158,47 @@ JAXOPS_INLINE Pack<const T*, kUses> broadcast_sources(const T* from) {
   return copies;
 }
 
-// Whether a comparison holds in any lane.
+// Unlike `splat`, this keeps the bits of a signalling NaN under any compiler's rules.
+template <class T>
+JAXOPS_INLINE Vec<T> broadcast(const T* from) {
+  return [value = *from]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Vec<T>{(void(kLane), value)...};
+  }(std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// 0, 1, 2 and so on.
+template <class T>
+JAXOPS_INLINE Vec<T> lane_numbers() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Vec<T>{kLane...};
+  }(std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// A bit for each four bytes of a comparison.
 template <class Mask>
-JAXOPS_INLINE bool any(Mask mask) {
+JAXOPS_INLINE uint32_t bits_of(Mask mask) {
 #if defined(__AVX512F__)
   return _mm512_movepi32_mask(__m512i(mask));
 #elif defined(JAXOPS_X86)
   return JAXOPS_X86(movemask_ps)(Vec<float>(mask));
 #else
-  return vmaxvq_u32(uint32x4_t(mask));
+  return vaddvq_u32(uint32x4_t(mask) & uint32x4_t{1, 2, 4, 8});
 #endif
+}
+
+// Whether a comparison holds in any lane.
+template <class Mask>
+JAXOPS_INLINE bool any(Mask mask) {
+  return bits_of(mask);
+}
+
+// Calls visit(lane) for each lane in which it holds, in order.
+template <class Mask, class Visit>
+JAXOPS_INLINE void for_each_lane(Mask mask, Visit visit) {
+  constexpr int kStep = sizeof(mask[0]) / 4;
+  for (uint32_t bits = bits_of(mask) & (kStep == 1 ? ~0u : 0x55555555); bits; bits &= bits - 1) {
+    visit(__builtin_ctz(bits) / kStep);
+  }
 }
 
 JAXOPS_INLINE Vec<double> load_as_double(const double* from) { return load(from); }

@@ -1,4 +1,4 @@
-#include "cpu/pack.h"
+#include "cpu/pairs/pack.h"
 
 #include <algorithm>
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "common/array.h"
 #include "cpu/convert.h"
@@ -15,6 +16,23 @@ inline constexpr int kDepth = 128;
 
 // A metric's step of more instructions than this needs the registers itself, and a tile of one row.
 inline constexpr int kCostlyStep = 8;
+
+// Zeros, on a vector's boundary.
+template <class T>
+class Aligned {
+ public:
+  explicit Aligned(int64_t size) : vectors_(ceil_div(size, kLanes<T>)) {}
+
+  T* data() { return reinterpret_cast<T*>(vectors_.data()); }
+  const T* data() const { return reinterpret_cast<const T*>(vectors_.data()); }
+  T& operator[](int64_t i) { return data()[i]; }
+
+ private:
+  struct alignas(kVectorBytes) Vector {
+    T values[kLanes<T>];
+  };
+  std::vector<Vector> vectors_;
+};
 
 // A few columns of a few rows of a row-major matrix.
 struct Window {

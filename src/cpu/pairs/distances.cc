@@ -1,0 +1,127 @@
+#include "cpu/pairs/distances.h"
+
+#include <algorithm>
+
+namespace jaxops::cpu {
+namespace {
+
+// From this depth on, a tile takes long enough to hide fetching other lines.
+constexpr int kPrefetchDepth = 32;
+
+// Whether is_found(vector) holds for any value of the rows.
+template <class T, class Test>
+bool any_value(Matrix matrix, int rows, int64_t d, Test is_found) {
+  T staging[kDepth];
+  decltype(Vec<T>{} < 0) found{};
+  if (matrix.stride == d) d *= rows, rows = 1;
+  for (int r = 0; r < rows; ++r) {
+    for (int64_t start = 0; start < d; start += kDepth) {
+      const int length = std::min<int64_t>(kDepth, d - start);
+      const T* run = view(matrix.row(r) + start, length, staging);
+      for (int k = 0; k < length; k += kLanes<T>) found |= is_found(load(run + k, length - k));
+    }
+  }
+  return any(found);
+}
+
+}  // namespace
+
+// A tile pays for packing, and for the lanes that the columns leave empty. A lone pair pays for a
+// second load per step, and for joining its lanes.
+template <class T>
+void Distances<T>::Constants::suit(double rows, double columns, int64_t d) {
+  tiled = std::ceil(columns / kLanes<T>) * (rows * d * cost + 30 * round_up(d, kLanes<T>)) <
+          rows * columns * (ceil_div(d, kLanes<T>) * (cost + 3) + 60);
+}
+
+template <class T>
+void Distances<T>::pack(int64_t k, int depth) {
+  if (!tiled_) return;
+  pack_transposed(block_->y.window(0, block_->columns, k, depth), kPanelWidth<T>, panels_.values[0]);
+  if (measure_.weighted) measure_.scales(static_cast<const T*>(block_->weights.data) + k, depth, scales_);
+}
+
+template <class T>
+void Distances<T>::fill(int i, int rows, int64_t k, int depth, States<T> strip) {
+  const Block& block = *block_;
+  const int columns = block.columns, first = block.first_column(i);
+  if (!tiled_) {
+    for (int j = first; j < columns; ++j) {
+      for (int r = 0; r < rows; ++r) measure_.pair(pair_at(i + r, j, k, depth), strip + (r * columns + j));
+    }
+    return;
+  }
+  const int most = measure_.tile_rows, ahead = i + 2 * most;
+  const bool deep = depth >= kPrefetchDepth;
+  // Rows that are read side by side look like no stream to the processor.
+  if (deep) prefetch(block.x.window(ahead, std::min(most, block.rows - ahead), k, depth));
+  const Rows<T> x = view(block.x.window(i, rows, k, depth), panels_.values[1]);
+  cover_strip<T>(rows, most, first, columns, [&](int height, int vectors, int r, int j) {
+    if (deep && k + depth == block.d) {
+      prefetch({block.result_at(i + r, j), block.result.stride - block.condensed * (i + r), height, vectors * kLanes<T>});
+    }
+    measure_.tile(height, vectors, {{x[r], x.stride}, panels_.values[0] + j * depth, scales_, depth, strip + (r * columns + j), columns});
+  });
+}
+
+template <class T>
+void Distances<T>::consume(int i, int rows, States<T> states) {
+  const Block& block = *block_;
+  const bool contiguous = !block.condensed && block.result.stride == block.columns;
+  for (int r = 0; r < (contiguous ? 1 : rows); ++r) {
+    const int j = block.first_column(i + r), first = r * block.columns + j;
+    const int count = (contiguous ? rows : 1) * block.columns - j;
+    write_with(block.result_at(i + r, j), count, panels_.values[1], [&](T* out) {
+      if (measure_.finish(states + first, count, out)) repair(states + first, i * block.columns + first, count, out);
+    });
+  }
+}
+
+template <class T>
+void Distances<T>::repair(States<T> states, int first, int count, T* out) {
+  const T* last_sums = states.first + (measure_.states.width - 1) * states.plane;
+  for (int p = 0; p < count; p += kLanes<T>) {
+    const Vec<T> sums = load(states.first + p);
+    auto doubted = measure_.trust.doubts(Pack<Vec<T>, 2>{sums, load(last_sums + p)}) & (lane_numbers<T>() < T(count - p));
+    if (!any(doubted)) continue;
+    if (any(doubted & (sums == 0)) && zero_is_exact()) doubted &= sums != 0;
+    for_each_lane(doubted, [&](int lane) {
+      const int pair = first + p + lane;
+      out[p + lane] = measure_.careful(pair_at(pair / block_->columns, pair % block_->columns, 0, block_->d));
+    });
+  }
+}
+
+// Looking costs as much as a careful pair per row, so it waits until zeros prove common.
+template <class T>
+bool Distances<T>::zero_is_exact() {
+  const Block& block = *block_;
+  if (!has_tiny_ && ++zeros_ * 16 > block.rows + block.columns) {
+    const auto is_tiny = [trust = measure_.trust](Vec<T> values) { return trust.is_tiny(values); };
+    const auto has_tiny_scale = [&](Vec<T> weights) {
+      T values[kLanes<T>];
+      store(values, weights);
+      measure_.scales(values, kLanes<T>, values);
+      return Trust<T>::is_tiny_scale(load(values));
+    };
+    has_tiny_ = any_value<T>(block.x, block.rows, block.d, is_tiny) ||
+                any_value<T>(block.y, block.columns, block.d, is_tiny) ||
+                (measure_.weighted && any_value<T>({block.weights}, 1, block.d, has_tiny_scale));
+  }
+  return has_tiny_ == false;
+}
+
+template class Distances<float>;
+template class Distances<double>;
+
+Job plan_distances(const PairwiseProblem& problem) {
+  Job job;
+  visit_compute_type(problem.compute, [&]<class T>(T) {
+    typename Distances<T>::Constants constants(problem);
+    constants.suit(std::min<int64_t>(problem.n, kBlockRows), problem.m, problem.d);
+    job = PairLoop<Distances<T>>::plan(problem, std::move(constants));
+  });
+  return job;
+}
+
+}  // namespace jaxops::cpu

@@ -1,0 +1,131 @@
+#include "cpu/pairs/measure.h"
+
+#include "ops/metric_list.h"
+
+namespace jaxops::cpu {
+namespace {
+
+template <int kRows, int kVectors, class Metric, class T = typename Metric::Scalar>
+__attribute__((noinline)) void tile_of(const Metric metric, const typename Measure<T>::Tile& tile, const T* y, int width, States<T> out) {
+  Pack<Pack<StateOf<Metric, Vec<T>>, kVectors>, kRows> states{};
+  auto sources = broadcast_sources<kVectors>(tile.x.first);
+  const int64_t x_stride = tile.x.stride, stride = tile.stride;
+  const T* scales = tile.scales;
+  for (const T* end = y + tile.depth * width; y != end; y += width) {
+    const Vec<T> scale = TakesWeights<Metric> ? splat<Vec<T>>(*scales++) : Vec<T>{};
+    JAXOPS_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      JAXOPS_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        // Metrics are symmetric, and only the subtrahend can be broadcast from memory.
+        take_feature(metric, states[r][v], load(y + v * kLanes<T>), broadcast(sources[v] + r * x_stride), scale);
+      }
+    }
+    JAXOPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) ++sources[v];
+  }
+  JAXOPS_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    JAXOPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) out.set(r * stride + v * kLanes<T>, states[r][v]);
+  }
+}
+
+// More chains hide the latency of a cheap step.
+template <int kChains, class Metric, class T = typename Metric::Scalar>
+StateOf<Metric> reduce_pair(const Metric& metric, const RowPair& rows) {
+  constexpr int kStep = kLanes<T>, kRun = kDepth * kStep / 2;
+  T staging[2][kRun];
+  StateOf<Metric, Vec<T>> total{};
+  Pack<StateOf<Metric, Vec<T>>, kChains> chains{};
+  for (int64_t start = 0; start < rows.d; start += kRun) {
+    const int length = std::min<int64_t>(kRun, rows.d - start);
+    const T *a = view(rows.x + start, length, staging[0]), *b = view(rows.y + start, length, staging[1]);
+    const auto take = [&](int chain, int k, int count) __attribute__((always_inline)) {
+      Vec<T> weights{};
+      if (TakesWeights<Metric>) weights = load(static_cast<const T*>(rows.weights.data) + start + k, count);
+      take_feature(metric, chains[chain], load(a + k, count), load(b + k, count), scale_of(metric, weights));
+    };
+    int k = 0;
+    for (; kChains > 1 && k + kChains * kStep <= length; k += kChains * kStep) {
+      JAXOPS_UNROLL
+      for (int c = 0; c < kChains; ++c) take(c, k + c * kStep, kStep);
+    }
+    for (; k < length; k += kStep) take(0, k, length - k);
+    JAXOPS_UNROLL
+    for (int c = kChains - 1; c > 0; --c) Metric::merge(chains[c / 2], std::exchange(chains[c], {}));
+    if (rows.d <= kRun) total = chains[0];
+    if (rows.d > kRun) Metric::absorb(total, chains[0]);
+  }
+  return merge_lanes<T>(total, [](auto& state, auto other) { Metric::merge(state, other); });
+}
+
+template <class Metric, class T = typename Metric::Scalar>
+class MeasureOf final : public Measure<T> {
+  static constexpr bool kCostly = Metric::kCost > kCostlyStep;
+  static constexpr int kRows = kCostly ? 1 : kTileRows / Metric::kWidth;
+
+ public:
+  MeasureOf(const Metric& metric, int64_t d) : Measure<T>(metric, d, kRows), metric_(metric) {}
+
+  void scales(const T* weights, int count, T* to) const override {
+    for (int k = 0; k < count; k += kLanes<T>) store(to + k, scale_of(metric_, load(weights + k, count - k)));
+  }
+
+  void tile(int height, int vectors, const typename Measure<T>::Tile& tile) const override {
+    constexpr int kStep = kLanes<T>, kWide = kPanelWidth<T>;
+    if (height == kRows && vectors > 1) return tile_of<kRows, kTileVectors>(metric_, tile, tile.y, kWide, tile.out);
+    if (vectors > 1) return tile_of<1, kTileVectors>(metric_, tile, tile.y, kWide, tile.out);
+    (height == kRows ? tile_of<kRows, 1, Metric> : tile_of<1, 1, Metric>)(metric_, tile, tile.y, kStep, tile.out);
+  }
+
+  void pair(const RowPair& rows, States<T> out) const override {
+    const auto state = reduce_pair<kCostly || TakesWeights<Metric> ? 1 : 4>(metric_, rows);
+    for (int w = 0; w < Metric::kWidth; ++w) out.first[w * out.plane] = state[w];
+  }
+
+  bool finish(States<T> states, int count, T* distances) const override {
+    const Metric metric = metric_;
+    const Trust<T> trust = this->trust;
+    decltype(Vec<T>{} < 0) doubted{};
+    for (int p = 0; p < count; p += kLanes<T>) {
+      const auto state = states.template get<Metric::kWidth>(p);
+      store(distances + p, metric.finish(state), count - p);
+      if constexpr (MayDoubt<Metric>) {
+        if (count - p >= kLanes<T>) [[likely]] {
+          doubted |= trust.doubts(state);
+        } else {
+          doubted |= trust.doubts(state) & (lane_numbers<T>() < T(count - p));
+        }
+      }
+    }
+    return any(doubted);
+  }
+
+  T careful(const RowPair& rows) const override {
+    if constexpr (MayDoubt<Metric>) {
+      return careful_distance(metric_, [&](const auto& any) { return reduce_pair<1>(any, rows); });
+    } else {
+      return 0;
+    }
+  }
+
+ private:
+  const Metric metric_;
+};
+
+}  // namespace
+
+template <class T>
+std::shared_ptr<const Measure<T>> Measure<T>::of(const PairwiseProblem& problem) {
+  const Measure* measure = nullptr;
+  visit_metric<DistancesOf<T>>(problem.distance, problem, [&]<class Metric>(const Metric& metric) {
+    measure = new MeasureOf<Metric>(metric, problem.d);
+  });
+  return std::shared_ptr<const Measure>(measure);
+}
+
+template class Measure<float>;
+template class Measure<double>;
+
+}  // namespace jaxops::cpu

@@ -1,0 +1,57 @@
+// All of a distance that depends on the metric. The loops around it are compiled only once.
+#pragma once
+
+#include <memory>
+
+#include "cpu/pairs/block.h"
+#include "ops/careful.h"
+
+namespace jaxops::cpu {
+
+// Some features of two rows.
+struct RowPair {
+  Buffer x, y, weights;
+  int64_t d;
+};
+
+template <class T>
+class Measure {
+ public:
+  // The states of rows of x against the vectors of a panel, over `depth` features.
+  struct Tile {
+    Rows<T> x;
+    const T *y, *scales;
+    int depth;
+    States<T> out;
+    int stride;
+  };
+
+  static std::shared_ptr<const Measure> of(const PairwiseProblem& problem);
+  virtual ~Measure() = default;
+
+  // What tiles take in place of weights. `to` has room for whole vectors.
+  virtual void scales(const T* weights, int count, T* to) const = 0;
+  // The height is tile_rows or 1, and the vectors are kTileVectors or 1.
+  virtual void tile(int height, int vectors, const Tile& tile) const = 0;
+  // One state, with lanes along the features.
+  virtual void pair(const RowPair& rows, States<T> out) const = 0;
+  // Returns whether any of the states is in doubt.
+  virtual bool finish(States<T> states, int count, T* distances) const = 0;
+  virtual T careful(const RowPair& rows) const = 0;
+
+  const StateType<T> states;
+  const Trust<T> trust;
+  const int cost, tile_rows;
+  const bool weighted;
+
+ protected:
+  template <class Metric>
+  Measure(const Metric& metric, int64_t d, int tile_rows)
+      : states(StateType<T>::template of<Metric>()),
+        trust(metric, d),
+        cost(Metric::kCost),
+        tile_rows(tile_rows),
+        weighted(TakesWeights<Metric>) {}
+};
+
+}  // namespace jaxops::cpu
