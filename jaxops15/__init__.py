@@ -6,18 +6,28 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxops15._core.kernel import export_checks
-from jaxops15._distance.cdist import cdist
+from jaxops15._distance.cdist import cdist, paired_distances, pdist
+from jaxops15._distance.knn import Neighbors, knn
+from jaxops15._distance.sums import kernel_logsumexp, kernel_matmul
+from jaxops15._distance.triangles import squareform
 from jaxops15._elementwise import addcmul, atanh, reciprocal
 from jaxops15._info import Info, info
 from jaxops15._losses import binary_cross_entropy_with_logits
 
 __all__ = [
     "Info",
+    "Neighbors",
     "addcmul",
     "atanh",
     "binary_cross_entropy_with_logits",
     "cdist",
     "export_checks",
     "info",
+    "kernel_logsumexp",
+    "kernel_matmul",
+    "knn",
+    "paired_distances",
+    "pdist",
     "reciprocal",
+    "squareform",
 ]

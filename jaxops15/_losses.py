@@ -50,12 +50,10 @@ def binary_cross_entropy_with_logits(
     >>> jaxops15.binary_cross_entropy_with_logits(jnp.array([20.0, -20.0]), jnp.array([1, 0]))
     Array(2.0611537e-09, dtype=float32)
     """
-    if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
-        raise ValueError(f"{_NAME}: reduction must be one of {_REDUCTIONS}, not {reduction!r}.")
+    arguments.require_choice(_NAME, "reduction", reduction, _REDUCTIONS)
     if axis is not None and reduction == "none":
         raise ValueError(f'{_NAME}: axis={axis} needs reduction="mean" or "sum", not "none".')
-    optional = {"weight": weight, "pos_weight": pos_weight, "where": where}
-    given = {name: value for name, value in optional.items() if value is not None}
+    given = arguments.given(weight=weight, pos_weight=pos_weight, where=where)
     return _loss(input, target, given, reduction, arguments.static_axes(_NAME, axis), dtype)
 
 
@@ -106,11 +104,7 @@ def _check(arrays: dict[str, Array]) -> None:
                 f"{_NAME}: {name} has shape {a.shape}, which does not broadcast to input's shape "
                 f"{shape}. Aligned at the end, each of its dimensions must be 1 or input's."
             )
-    if "where" in arrays and arrays["where"].dtype != bool:
-        raise TypeError(
-            f"{_NAME}: where must be boolean, not {arrays['where'].dtype}. "
-            "Pass a comparison such as `mask != 0`, or use weight."
-        )
+    arguments.require_boolean(_NAME, arguments.given(where=arrays.get("where")))
 
 
 def _count(mask: Array, shape: tuple[int, ...], call: Call) -> Array:

@@ -1,7 +1,7 @@
 """From what users pass to what kernels take: checks, promotion and ranks."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,11 @@ def as_arrays(function: str, **arguments: Any) -> dict[str, Array]:
     return arrays
 
 
+def given(**arguments: Any) -> dict[str, Any]:
+    """The optional arguments that are not None."""
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
 def _require_settled(function: str, name: str, aval: Any) -> None:
     """Each device holds only a term of an unreduced array, and of a reduced one's cotangent."""
     spec = aval.sharding.spec
@@ -46,6 +51,21 @@ def require_real(function: str, arrays: Mapping[str, Array]) -> None:
                 f"{function}: {name} must be real, not {array.dtype}. "
                 "Pass its real part, or its real and imaginary parts side by side."
             )
+
+
+def require_boolean(function: str, arrays: Mapping[str, Array]) -> None:
+    for name, array in arrays.items():
+        if array.dtype != bool:
+            raise TypeError(
+                f"{function}: {name} must be boolean, not {array.dtype}. Pass {name}=(mask != 0)."
+            )
+
+
+def require_choice(function: str, name: str, value: Any, choices: Iterable[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(
+            f"{function}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}."
+        )
 
 
 def require_broadcastable(function: str, what: str, shapes: Mapping[str, tuple]) -> None:

@@ -4,6 +4,7 @@ An operator states its gradient once, as a `jax.custom_vjp` over backward kernel
 in the cotangent and know their transposes, so forward mode is the transpose of that same rule.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,20 +18,26 @@ from jaxops15._core.signature import Call
 
 
 def define_gradient(kernel: Kernel, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
-    """Gives a kernel a `custom_vjp` rule: `fwd(call, *operands)` and `bwd(call, residuals, g)`."""
-    wrapped = jax.custom_vjp(lambda call, *args: kernel(*args, call=call), nondiff_argnums=(0,))
-    wrapped.defvjp(fwd, bwd)
+    """Gives a kernel a `custom_vjp` rule: `fwd(call, *operands)` and `bwd(call, residuals, g)`.
 
-    def jvp(primals: Sequence[Array], tangents: Sequence[Any], call: Call) -> tuple[Array, Any]:
+    Of several results, only the first is differentiated, and `g` is its cotangent.
+    """
+    wrapped = jax.custom_vjp(lambda call, *args: kernel(*args, call=call), nondiff_argnums=(0,))
+    wrapped.defvjp(fwd, lambda call, residuals, g: bwd(call, residuals, jax.tree.leaves(g)[0]))
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any], call: Call) -> tuple[Any, Any]:
+        def results(some: dict[int, Array]) -> tuple[Array, list[Array]]:
+            first, *rest = jax.tree.leaves(wrapped(call, *_with(primals, some)))
+            return first, rest
+
         moving = _moving(tangents)
         if not moving:
             out = kernel(*primals, call=call)
-            return out, ad.Zero(jax.typeof(out).to_tangent_aval())
-        out, pullback = jax.vjp(
-            lambda some: wrapped(call, *_with(primals, some)), {i: primals[i] for i in moving}
-        )
-        (tangent,) = jax.linear_transpose(pullback, out)((moving,))
-        return out, tangent
+            return out, jax.tree.map(_zero_tangent, out)
+        first, pullback, rest = jax.vjp(results, {i: primals[i] for i in moving}, has_aux=True)
+        (tangent,) = jax.linear_transpose(pullback, first)((moving,))
+        pack = kernel.signature.pack
+        return pack([first, *rest]), pack([tangent, *map(_zero_tangent, rest)])
 
     ad.primitive_jvps[kernel.primitive] = jvp
 
@@ -78,6 +85,24 @@ def broadcast_axes(kernel: Kernel, wanted: Any, operands: Sequence[Array]) -> tu
     sizes = kernel.signature.sizes(operands)
     batch = range(kernel.signature.batch_rank(operands))
     return tuple(i for i in batch if wanted.shape[i] == 1 != sizes[i])
+
+
+def define_transposes(vjp: Kernel, jvp: Kernel) -> None:
+    """Makes two kernels, which differ in their first operand alone, each other's transposes."""
+
+    def push(wanted: Any, *operands: Array, call: Call) -> Array:
+        # A tangent is never summed over batches natively; only a shared cotangent asks for it.
+        per_batch = jvp(*operands, call=Call(wanted.dtype, wanted.weak_type, (), call.attributes))
+        if axes := broadcast_axes(jvp, wanted, operands):
+            per_batch = per_batch.sum(axes, keepdims=True)
+        return mesh_axes.placed_like(per_batch, wanted)
+
+    define_linear(vjp, push)
+    define_linear(jvp, functools.partial(cotangent, vjp))
+
+
+def _zero_tangent(primal: Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(primal).to_tangent_aval())
 
 
 def _moving(tangents: Sequence[Any]) -> dict[int, Array]:

@@ -92,7 +92,7 @@ class Kernel:
         # The new batch dimension stays where it is if it can, since moving it is a copy.
         size, axis, core = max(
             (a.ndim, i, core)
-            for a, i, core in zip(operands, axes, self.signature.operands, strict=True)
+            for a, i, core in zip(operands, axes, self.signature.operands, strict=False)
             if i is not None
         )
         new = axis if axis < size - len(core) else 0

@@ -65,6 +65,24 @@ def per_shard(
     )(*placed)
 
 
+def per_batch(
+    function: Callable[..., Array], text: str, *arrays: Array, splittable: str = ""
+) -> Array:
+    """Calls plain JAX code that needs the dimensions in the signature `text` whole."""
+    signature, call = Signature(text, splittable), Call(arrays[0].dtype)
+    return per_shard(lambda *shards, call: function(*shards), signature, arrays, call)
+
+
+def with_whole_rows(array: Array) -> Array:
+    """Gathers the last dimension."""
+    have = jax.typeof(array).sharding
+    return (
+        jax.reshard(array, have.update(spec=jax.P(*have.spec[:-1], None)))
+        if have.spec[-1]
+        else array
+    )
+
+
 def placed_like(array: Array, wanted: Any) -> Array:
     """Gives an array the explicit sharding of a type that it broadcasts to."""
     have, spec = jax.typeof(array), narrowed(wanted, array.shape).sharding.spec

@@ -1,7 +1,7 @@
 """Signatures: how a kernel's dimensions relate, which is all that vmap and sharding need."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -39,6 +39,9 @@ class Call:
     def but(self, **changes: Any) -> "Call":
         return dataclasses.replace(self, **changes)
 
+    def with_attributes(self, **changes: Any) -> "Call":
+        return self.but(attributes=tuple((dict(self.attributes) | changes).items()))
+
     def unrounded(self) -> "Call":
         """The same call, with its results left in the compute dtype."""
         return self.but(dtype=compute_dtype(self.dtype))
@@ -49,7 +52,7 @@ class Signature:
 
     Dimensions ahead of the core are batch dimensions. All operands have equally many, and those of
     size one broadcast without a copy. A letter that no operand has is the call's attribute of that
-    name.
+    name, or is `derived`. A call may leave out operands from the end, if its handler allows that.
 
     Args:
         text: One letter per core dimension.
@@ -57,18 +60,28 @@ class Signature:
             results lack must be a dimension that the kernel *sums* over. All other dimensions are
             gathered, which is right for any kind of reduction.
         indices: The positions of results that are indices, and so have JAX's default integer type.
+        derived: From the other sizes and the attributes, by name, to more sizes.
     """
 
-    def __init__(self, text: str, splittable: str = "", indices: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self,
+        text: str,
+        splittable: str = "",
+        indices: tuple[int, ...] = (),
+        derived: Callable[[dict], dict] = dict,
+    ) -> None:
         self.operands, self.results = (side.split(",") for side in text.split("->"))
         self.splittable = splittable
         self.indices = indices
+        self.derived = derived
 
     def batch_rank(self, operands: Sequence[Any]) -> int:
         return np.ndim(operands[0]) - len(self.operands[0])
 
     def operand_labels(self, operands: Sequence[Any]) -> list[Labels]:
-        return [(*range(self.batch_rank(operands)), *core) for core in self.operands]
+        return [
+            (*range(self.batch_rank(operands)), *core) for core in self.operands[: len(operands)]
+        ]
 
     def sizes(self, operands: Sequence[Any]) -> dict[Label, Any]:
         sizes: dict[Label, Any] = {}
@@ -80,6 +93,7 @@ class Signature:
 
     def result_types(self, operands: Sequence[Any], call: Call) -> list[Result]:
         sizes = dict(call.attributes) | self.sizes(operands) | dict.fromkeys(call.sum_axes, 1)
+        sizes |= self.derived(sizes)
         results = []
         for i, core in enumerate(self.results):
             labels = (*range(self.batch_rank(operands)), *core)

@@ -1,14 +1,12 @@
-"""The distance between every row of one matrix and every row of another."""
-
-import functools
+"""Distances between all pairs of rows, between distinct rows, and between matching rows."""
 
 import jax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops15._core import arguments, autodiff
-from jaxops15._core.signature import Call
-from jaxops15._distance import kernels, metrics
+from jaxops15._core import arguments
+from jaxops15._distance import catalog, kernels, operands
+from jaxops15._distance.operands import Spec
 
 
 def cdist(
@@ -17,12 +15,15 @@ def cdist(
     p: float = 2.0,
     *,
     metric: str | None = None,
+    w: ArrayLike | None = None,
+    V: ArrayLike | None = None,
+    VI: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
 ) -> Array:
     """Distances between all pairs of rows. Like `torch.cdist` and `scipy.spatial.distance.cdist`.
 
-    Every distance is within 1e-5 of the exact one in float32, however close the rows and however
-    far from the origin, and equal rows give exactly 0.
+    Every norm is within 1e-5 of the exact one in float32, however close the rows and however far
+    from the origin, and equal rows give exactly 0. docs/metrics.md has each metric's bound.
 
     A pair whose cotangent is zero adds nothing to the gradient, even if its rows hold NaN. Nor does
     a coincident pair add to any derivative where the distance has a kink. So the Hessian of
@@ -30,10 +31,15 @@ def cdist(
 
     Args:
         x1: Shape (..., n, d).
-        x2: Shape (..., m, d). The batch dimensions broadcast with `x1`'s.
+        x2: Shape (..., m, d). The batch dimensions of all arguments broadcast.
         p: The order of the norm, a static number from 0 to infinity. 0 counts unequal features.
-        metric: "euclidean", "sqeuclidean", "cityblock", "chebyshev", or "minkowski", the default,
-            which is the only one to use `p`.
+        metric: "minkowski", the default and the only one to use `p`; "dot", minus the inner
+            product; or SciPy's "braycurtis", "canberra", "chebyshev", "cityblock", "correlation",
+            "cosine", "dice", "euclidean", "hamming", "jaccard", "jensenshannon", "mahalanobis",
+            "rogerstanimoto", "russellrao", "seuclidean", "sokalsneath", "sqeuclidean" or "yule".
+        w: The features' weights (..., d), none negative, for the metrics that take them in SciPy.
+        V: The features' variances (..., d), for "seuclidean". By default, those of all the rows.
+        VI: The inverse covariance (..., d, d), for "mahalanobis". By default, that of all the rows.
         dtype: Of the result. float32 keeps the distances of half-precision inputs unrounded.
 
     Returns:
@@ -43,63 +49,89 @@ def cdist(
     Array([[5.],
            [0.]], dtype=float32)
     """
-    return _cdist(x1, x2, *metrics.resolve("cdist", metric, p), dtype)
+    return _cdist(*operands.split("cdist", metric, p, dtype, w, V, VI, estimates=True), x1, x2)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _cdist(x1: ArrayLike, x2: ArrayLike, metric: str, p: float, dtype: DTypeLike | None) -> Array:
-    arrays = arguments.as_arrays("cdist", x1=x1, x2=x2)
-    _check(arrays)
-    dtype, weak = arguments.result_type("cdist", *arrays.values(), dtype=dtype)
-    call = Call(
-        arguments.kernel_dtype(dtype, *arrays.values()),
-        weak,
-        attributes=(("metric", metric), ("p", p)),
-    )
-    operands = arguments.as_operands(call.dtype, *arrays.values())
-    if metrics.METRICS[metric].slope is None:
-        operands = jax.lax.stop_gradient(operands)
-    return arguments.rounded(kernels.distances(*operands, call=call), dtype)
+@jax.jit(static_argnums=0)
+def _cdist(spec: Spec, parameter: ArrayLike | None, x1: ArrayLike, x2: ArrayLike) -> Array:
+    x1, x2, w, call, dtype = operands.prepare(spec, operands.as_rows(spec, x1=x1, x2=x2), parameter)
+    return arguments.rounded(kernels.distances(x1, x2, *w, call=call), dtype)
 
 
-def _check(arrays: dict[str, Array]) -> None:
-    arguments.require_real("cdist", arrays)
-    for name, a in arrays.items():
-        if a.ndim < 2:
-            raise ValueError(
-                f"cdist: {name} must have shape (..., rows, features), not {a.shape}. "
-                f"Use {name}.reshape(1, -1) for one point, or (-1, 1) for points on a line."
-            )
-    x1, x2 = arrays.values()
-    if x1.shape[-1] != x2.shape[-1]:
-        raise ValueError(
-            f"cdist: x1 {x1.shape} and x2 {x2.shape} must have equally many features, but their "
-            f"last dimensions are {x1.shape[-1]} and {x2.shape[-1]}. Points are rows: transpose an "
-            "array that has them as columns."
-        )
-    batches = {name: a.shape[:-2] for name, a in arrays.items()}
-    arguments.require_broadcastable("cdist", "batch shape", batches)
+def pdist(
+    x: ArrayLike,
+    p: float = 2.0,
+    *,
+    metric: str | None = None,
+    w: ArrayLike | None = None,
+    V: ArrayLike | None = None,
+    VI: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """Distances between distinct rows. Like `scipy.spatial.distance.pdist` and `torch.pdist`.
+
+    It does half the work of `cdist(x, x)`, and takes the same options.
+
+    Args:
+        x: Shape (..., n, d).
+
+    Returns:
+        Shape (..., n (n - 1) / 2), in the order (0, 1), (0, 2), ..., (1, 2), ...
+
+    >>> jaxops15.pdist(jnp.array([[0.0], [1.0], [5.0]]))
+    Array([1., 5., 4.], dtype=float32)
+    """
+    return _pdist(*operands.split("pdist", metric, p, dtype, w, V, VI, estimates=True), x)
 
 
-def _fwd(call: Call, x1: Array, x2: Array) -> tuple[Array, tuple]:
-    # The gradient compares differences with the distance, so it needs the unrounded one.
-    unrounded = call.unrounded()
-    distances = kernels.distances(x1, x2, call=unrounded)
-    ties = None
-    if ("metric", "chebyshev") in call.attributes:
-        counting = unrounded.but(attributes=(("metric", "chebyshev_ties"), *call.attributes[1:]))
-        ties = kernels.distances(*jax.lax.stop_gradient((x1, x2)), call=counting)
-    return arguments.rounded(distances, call.dtype), (x1, x2, distances, ties)
-
-
-def _bwd(call: Call, residuals: tuple, g: Array) -> tuple[Array, Array]:
-    x1, x2, distances, ties = residuals
-    if ties is not None:  # The features that attain the maximum share its gradient.
-        g = g.astype(ties.dtype) / ties
-    return (
-        autodiff.cotangent(kernels.grad_x1, jax.typeof(x1), g, x1, x2, distances, call=call),
-        autodiff.cotangent(kernels.grad_x2, jax.typeof(x2), g, x1, x2, distances, call=call),
+@jax.jit(static_argnums=0)
+def _pdist(spec: Spec, parameter: ArrayLike | None, x: ArrayLike) -> Array:
+    x, same, w, call, dtype = operands.prepare(spec, operands.as_rows(spec, x=x), parameter)
+    return arguments.rounded(
+        kernels.condensed(x, jax.lax.stop_gradient(same), *w, call=call), dtype
     )
 
 
-autodiff.define_gradient(kernels.distances, _fwd, _bwd)
+def paired_distances(
+    x1: ArrayLike,
+    x2: ArrayLike,
+    p: float = 2.0,
+    *,
+    metric: str | None = None,
+    w: ArrayLike | None = None,
+    V: ArrayLike | None = None,
+    VI: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """The distance of each row to the matching row. Like scikit-learn's `paired_distances`.
+
+    It takes `cdist`'s options, but never estimates `V` or `VI`. Their batch dimensions, and `w`'s,
+    are the ones ahead of the rows, as in `cdist`.
+
+    Args:
+        x1: Shape (..., n, d), or (d,) for one point.
+        x2: Likewise. The rows broadcast too, so one point may stand against many.
+
+    Returns:
+        An array of shape (..., n).
+
+    >>> jaxops15.paired_distances(jnp.array([[3.0, 4.0], [1.0, 1.0]]), jnp.array([[0, 0], [1, 3]]))
+    Array([5., 2.], dtype=float32)
+    """
+    return _paired(*operands.split("paired_distances", metric, p, dtype, w, V, VI), x1, x2)
+
+
+@jax.jit(static_argnums=0)
+def _paired(spec: Spec, parameter: ArrayLike | None, x1: ArrayLike, x2: ArrayLike) -> Array:
+    arrays = operands.as_rows(spec, least_rank=1, x1=x1, x2=x2)
+    arguments.require_broadcastable(
+        spec.function, "leading shape", {k: a.shape[:-1] for k, a in arrays.items()}
+    )
+    if parameter is not None and max(a.ndim for a in arrays.values()) > 1:  # It serves all rows.
+        name = str(catalog.CATALOG[spec.metric].parameter)
+        (parameter,) = arguments.as_arrays(spec.function, **{name: parameter}).values()
+        if (batch := parameter.ndim - (2 if name == "VI" else 1)) > 0:
+            parameter = jax.numpy.expand_dims(parameter, batch)
+    lone_rows = {name: a[..., None, :] for name, a in arrays.items()}
+    x1, x2, w, call, dtype = operands.prepare(spec, lone_rows, parameter)
+    return arguments.rounded(kernels.paired(x1, x2, *w, call=call)[..., 0, 0], dtype)

@@ -1,14 +1,18 @@
-"""The pairwise kernels. x1 is (n, d) and x2 is (m, d); all take the attributes `metric` and `p`."""
+"""The kernels of distances. x1 is (n, d) and x2 is (m, d).
+
+All take the attributes `metric` and `p`. Those that measure may have one more operand, the
+features' weights (1, d).
+"""
 
 import functools
 from typing import Any
 
 from jax import Array
 
-from jaxops15._core import autodiff, mesh_axes
+from jaxops15._core import autodiff
 from jaxops15._core.kernel import Kernel
-from jaxops15._core.signature import Call, Signature
-from jaxops15._distance import reference, scratch
+from jaxops15._core.signature import Signature
+from jaxops15._distance import reference, scratch, triangles
 
 
 def _backward(side: int, rows: str) -> Kernel:
@@ -25,21 +29,35 @@ def _backward(side: int, rows: str) -> Kernel:
         functools.partial(reference.jvp, side),
         functools.partial(scratch.for_jvp, side),
     )
-
-    def push(wanted: Any, *operands: Array, call: Call) -> Array:
-        # Distances are never summed over batches natively; only a shared cotangent asks for it.
-        per_batch = jvp(*operands, call=Call(wanted.dtype, wanted.weak_type, (), call.attributes))
-        if axes := autodiff.broadcast_axes(jvp, wanted, operands):
-            per_batch = per_batch.sum(axes, keepdims=True)
-        return mesh_axes.placed_like(per_batch, wanted)
-
-    autodiff.define_linear(vjp, push)
-    autodiff.define_linear(jvp, functools.partial(autodiff.cotangent, vjp))
+    autodiff.define_transposes(vjp, jvp)
     return vjp
 
 
+def _condensed_reference(*operands: Array, **call: Any) -> Array:
+    return triangles.above_diagonal(reference.distances(*operands, **call))
+
+
 distances = Kernel(
-    "cdist", Signature("nd,md->nm", splittable="nm"), reference.distances, scratch.for_distances
+    "cdist", Signature("nd,md,ud->nm", splittable="nm"), reference.distances, scratch.for_distances
 )
 grad_x1 = _backward(0, "n")
 grad_x2 = _backward(1, "m")
+
+# For n = m = 1. Its bits depend on the two rows alone, whatever the batch.
+paired = Kernel("paired", Signature("nd,md,ud->nm"), reference.paired, scratch.none)
+
+# The pairs i < j.
+condensed = Kernel(
+    "pdist",
+    Signature("nd,nd,ud->t", derived=triangles.pair_count),
+    _condensed_reference,
+    scratch.for_condensed,
+)
+
+# From (queries, points, which points there are, the one that each query leaves out).
+neighbours = Kernel(
+    "knn",
+    Signature("nd,md,m,n,ud->nk,nk", splittable="n", indices=(1,)),
+    reference.neighbours,
+    scratch.for_neighbours,
+)

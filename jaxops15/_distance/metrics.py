@@ -1,38 +1,41 @@
-"""The metrics: their names, and their mathematics in plain JAX, after src/ops/metrics.h."""
+"""The metrics that kernels know, in plain JAX, after src/ops/metrics/."""
 
 import dataclasses
-import math
-import numbers
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+
+Slope = Callable[[Array, Array, Array, float], Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Metric:
-    """Functions of rows `a` and `b`, with features last, and of the order `p`.
+    """Functions of rows `a` and `b`, with features last, of their weights `w` and of the order `p`.
 
     Attributes:
-        distance: `distance(a, b, p)`.
-        slope: `slope(a, b, distance, p)`, the derivative for `a`; None if that is zero. JAX
-            differentiates this for second derivatives, so no branch of it may hold NaN.
+        distance: `distance(a, b, w, p)`, where `w` is 1 if there are no weights.
+        slope: `slope(a, b, distance, p)`, the derivative for `a`, but for a factor `w`; None if
+            it is zero. JAX differentiates this for second derivatives, so no branch may hold NaN.
+        weight_slope: Likewise for `w`. Without it, JAX differentiates `distance`.
+        public: Whether users may ask for it by this name.
     """
 
-    distance: Callable[[Array, Array, float], Array]
-    slope: Callable[[Array, Array, Array, float], Array] | None = None
+    distance: Callable[[Array, Array, ArrayLike, float], Array]
+    slope: Slope | None = None
+    weight_slope: Slope | None = None
+    public: bool = True
 
 
-def _difference(a: Array, b: Array) -> Array:
+def difference(a: Array, b: Array) -> Array:
     """a - b, exactly 0 where a == b even if XLA fuses the subtraction with a product before it."""
     return a - b - jax.lax.stop_gradient(jnp.where(a == b, a - b, 0))
 
 
 def _sizes(a: Array, b: Array) -> Array:
-    return jnp.abs(_difference(a, b))
+    return jnp.abs(difference(a, b))
 
 
 def _largest(sizes: Array) -> Array:
@@ -40,97 +43,156 @@ def _largest(sizes: Array) -> Array:
     return jnp.where(jnp.isnan(sizes).any(-1), jnp.nan, sizes.max(-1, initial=0))
 
 
-def _minkowski(a: Array, b: Array, p: float) -> Array:
-    sizes = _sizes(a, b)
+def _ratio(above: Array, below: Array) -> Array:
+    """With 0 / 0 as 0."""
+    return above / jnp.where((above == 0) & (below == 0), 1, below)
+
+
+def _minkowski(a: Array, b: Array, w: ArrayLike, p: float) -> Array:
     if p < 1:
-        return (sizes**p).sum(-1) ** (1 / p)
+        return (w * _sizes(a, b) ** p).sum(-1) ** (1 / p)
+    sizes = _sizes(a, b) * w ** (1 / p)
     scale = _largest(sizes)
     # XLA may divide by way of a reciprocal, and a high power would magnify that last bit.
     ratios = jnp.where(sizes == scale[..., None], 1, sizes / scale[..., None])
     return scale * jnp.where(scale < jnp.inf, (ratios**p).sum(-1) ** (1 / p), 1)
 
 
-def _direction(a: Array, b: Array, distance: Array) -> Array:
+def _direction(a: Array, b: Array, distance: Array, p: float = 2) -> Array:
     """(a - b) / distance, in a form whose derivative never squares the distance."""
     usable = jnp.where(distance == 0, 1, jnp.where(distance == jnp.inf, jnp.nan, distance))
     scale = jax.lax.stop_gradient(usable)
-    return jnp.where(distance == 0, 0, _difference(a, b) / scale * (usable / scale) ** -1)
+    return jnp.where(distance == 0, 0, difference(a, b) / scale * (usable / scale) ** -1)
 
 
 def _minkowski_slope(a: Array, b: Array, distance: Array, p: float) -> Array:
-    equal = a == b
+    flat = (a == b) | (distance == 0)
     if p > 2:
-        size = jnp.abs(jnp.where(equal, 1, _direction(a, b, distance))) ** (p - 1)
+        size = jnp.abs(jnp.where(flat, 1, _direction(a, b, distance))) ** (p - 1)
     else:  # The ratio could underflow where its power does not.
-        usable = jnp.where(equal, 1, jnp.where(distance == jnp.inf, jnp.nan, distance))
-        size = jnp.where(equal, 1, _sizes(a, b)) ** (p - 1) * usable ** (1 - p)
-    return jnp.where(equal & jnp.isfinite(distance), 0, jnp.sign(a - b) * size)
+        usable = jnp.where(flat, 1, jnp.where(distance == jnp.inf, jnp.nan, distance))
+        size = jnp.where(flat, 1, _sizes(a, b)) ** (p - 1) * usable ** (1 - p)
+    return jnp.where(flat & jnp.isfinite(distance), 0, jnp.sign(a - b) * size)
+
+
+def _sum_of_powers(distance: Callable[..., Array], slope: Slope, public: bool = True) -> Metric:
+    """A term of degree p in a - b is (a - b) / p times its own slope."""
+    return Metric(
+        distance, slope, lambda a, b, d, p: slope(a, b, d, p) * difference(a, b) / p, public
+    )
+
+
+def _squares(a: Array, b: Array, w: ArrayLike, p: float) -> Array:
+    return (w * _sizes(a, b) * _sizes(a, b)).sum(-1)
 
 
 def _chebyshev_slope(a: Array, b: Array, distance: Array, p: float) -> Array:
-    slope = jnp.where(_sizes(a, b) < distance, 0, jnp.sign(_difference(a, b)))
+    slope = jnp.where(_sizes(a, b) < distance, 0, jnp.sign(difference(a, b)))
     return jnp.where(jnp.isnan(distance), jnp.nan, slope)
 
 
-def _chebyshev_ties(a: Array, b: Array, p: float) -> Array:
+def _chebyshev_ties(a: Array, b: Array, w: ArrayLike, p: float) -> Array:
     sizes = _sizes(a, b)
     return jnp.maximum((sizes == _largest(sizes)[..., None]).sum(-1, dtype=a.dtype), 1)
 
 
-def _mismatches(a: Array, b: Array, p: float) -> Array:
+def _canberra_terms(a: Array, b: Array, *_: object) -> Array:
+    half = jnp.where(jnp.abs(a) + jnp.abs(b) > 1, 0.5, 1)  # Against overflow.
+    return _ratio(_sizes(a * half, b * half), jnp.abs(a * half) + jnp.abs(b * half))
+
+
+def _canberra_slope(a: Array, b: Array, distance: Array, p: float) -> Array:
+    inverse = jnp.where((a == 0) & (b == 0), 1, jnp.abs(a) + jnp.abs(b)) ** -1
+    return jnp.sign(difference(a, b)) * ((jnp.abs(b) + jnp.sign(a) * b) * inverse) * inverse
+
+
+def _log_share(a: Array, b: Array) -> Array:
+    """log(2 a / (a + b)), or 0 where a is."""
+    a, b = jnp.where(a == 0, 1, a), jnp.where(a == 0, 1, b)
+    t = difference(a, b) / (a + b)
+    close = jnp.abs(t) < 0.5
+    return jnp.where(close, jnp.log1p(jnp.where(close, t, 0)), jnp.log(2 * a / (a + b)))
+
+
+def _jensenshannon(a: Array, b: Array, w: ArrayLike, p: float) -> Array:
+    t = _ratio(difference(a, b), a + b)
+    close = (a + b) * (t * jnp.arctanh(t) + jnp.log1p(-t * t) / 2)  # The other form cancels.
+    apart = a * _log_share(a, b) + b * _log_share(b, a)
+    return jnp.sqrt(jnp.where(jnp.abs(t) < 0.5, close, apart).sum(-1) / 2)
+
+
+def _jensenshannon_slope(a: Array, b: Array, distance: Array, p: float) -> Array:
+    return jnp.where(distance == 0, 0, _log_share(a, b) / jnp.where(distance == 0, 1, 4 * distance))
+
+
+def _mismatches(a: Array, b: Array, w: ArrayLike, p: float) -> Array:
+    if jnp.issubdtype(a.dtype, jnp.integer):
+        return (w * (a != b).astype(f"float{8 * a.itemsize}")).sum(-1)
     return jnp.where(a == b, 0, jnp.minimum(jnp.abs(a - b) + 1, 1)).sum(-1)
 
 
+# From how many features are true in both rows, in the first or the second alone, and in neither.
+BOOLEAN: dict[str, Callable[[Array, Array, Array, Array], Array]] = {
+    "dice": lambda tt, tf, ft, ff: (tf + ft) / (2 * tt + tf + ft),
+    "hamming": lambda tt, tf, ft, ff: (tf + ft) / (tt + tf + ft + ff),
+    "jaccard": lambda tt, tf, ft, ff: _ratio(tf + ft, tt + tf + ft),
+    "rogerstanimoto": lambda tt, tf, ft, ff: 2 * (tf + ft) / (tt + ff + 2 * (tf + ft)),
+    "russellrao": lambda tt, tf, ft, ff: (tf + ft + ff) / (tt + tf + ft + ff),
+    "sokalsneath": lambda tt, tf, ft, ff: 2 * (tf + ft) / (tt + 2 * (tf + ft)),
+    "yule": lambda tt, tf, ft, ff: _ratio(2 * tf * ft, tt * ff + tf * ft),
+}
+
+
+def _weighted_booleans(formula: Callable[..., Array]) -> Metric:
+    def distance(a: Array, b: Array, w: ArrayLike, p: float) -> Array:
+        return formula(*((w * i * j).sum(-1) for i in (a, 1 - a) for j in (b, 1 - b)))
+
+    return Metric(distance)
+
+
+def _packed_booleans(formula: Callable[..., Array]) -> Metric:
+    def distance(a: Array, b: Array, features: ArrayLike, p: float) -> Array:
+        total = jnp.sum(features, -1)
+        words = a & b, a & ~b, ~a & b
+        tt, tf, ft = (jax.lax.population_count(i).sum(-1, total.dtype) for i in words)
+        return formula(tt, tf, ft, total - tt - tf - ft)
+
+    return Metric(distance, public=False)
+
+
 METRICS = {
-    "chebyshev": Metric(lambda a, b, p: _largest(_sizes(a, b)), _chebyshev_slope),
-    "chebyshev_ties": Metric(_chebyshev_ties),
+    **{name: _weighted_booleans(formula) for name, formula in BOOLEAN.items()},
+    **{f"packed_{name}": _packed_booleans(formula) for name, formula in BOOLEAN.items()},
+    # Its slopes lack a division by sum(w |a + b|), which is applied to the cotangent.
+    "braycurtis": Metric(
+        lambda a, b, w, p: _ratio((w * _sizes(a, b)).sum(-1), (w * _sizes(a, -b)).sum(-1)),
+        lambda a, b, d, p: jnp.sign(difference(a, b)) - d * jnp.sign(difference(a, -b)),
+        lambda a, b, d, p: _sizes(a, b) - d * _sizes(a, -b),
+    ),
+    "canberra": Metric(
+        lambda a, b, w, p: (w * _canberra_terms(a, b)).sum(-1), _canberra_slope, _canberra_terms
+    ),
+    "chebyshev": Metric(lambda a, b, w, p: _largest(_sizes(a, b)), _chebyshev_slope),
+    "chebyshev_ties": Metric(_chebyshev_ties, public=False),
     "cityblock": Metric(
-        lambda a, b, p: _sizes(a, b).sum(-1), lambda a, b, _, p: jnp.sign(_difference(a, b))
+        lambda a, b, w, p: (w * _sizes(a, b)).sum(-1),
+        lambda a, b, _, p: jnp.sign(difference(a, b)),
+        lambda a, b, _, p: _sizes(a, b),
     ),
-    "euclidean": Metric(_minkowski, lambda a, b, distance, p: _direction(a, b, distance)),
-    "minkowski": Metric(_minkowski, _minkowski_slope),
-    "mismatches": Metric(_mismatches),
-    "sqeuclidean": Metric(
-        lambda a, b, p: (_sizes(a, b) ** 2).sum(-1), lambda a, b, _, p: 2 * _difference(a, b)
+    # Of unit rows.
+    "cosine": _sum_of_powers(
+        lambda a, b, w, p: jnp.minimum(_squares(a, b, w, p) / 2, 2),
+        lambda a, b, _, p: difference(a, b),
     ),
+    "dot": Metric(
+        lambda a, b, w, p: 0 - (a * b).sum(-1), lambda a, b, d, p: -b + jnp.zeros_like(d)
+    ),
+    "euclidean": _sum_of_powers(_minkowski, _direction),
+    # Of words, in place of the boolean entry: with weights, it is a count of mismatches.
+    "hamming": Metric(lambda a, b, w, p: _mismatches(a, b, w, p) / a.shape[-1]),
+    # Of rows that sum to 1.
+    "jensenshannon": Metric(_jensenshannon, _jensenshannon_slope),
+    "minkowski": _sum_of_powers(_minkowski, _minkowski_slope),
+    "mismatches": Metric(_mismatches, public=False),
+    "sqeuclidean": _sum_of_powers(_squares, lambda a, b, _, p: 2 * difference(a, b)),
 }
-
-_DEFAULT_P = 2.0
-# The names that users give, and the order that each implies.
-_ORDERS = {
-    "chebyshev": math.inf,
-    "cityblock": 1.0,
-    "euclidean": 2.0,
-    "minkowski": None,
-    "sqeuclidean": 2.0,
-}
-_BY_ORDER = {0.0: "mismatches", 1.0: "cityblock", 2.0: "euclidean", math.inf: "chebyshev"}
-
-
-def resolve(function: str, metric: Any, p: Any) -> tuple[str, float]:
-    """The key in METRICS and the order, for a user's `metric` and `p`."""
-    if type(p) is not float:
-        p = _static_number(function, p)
-    if not p >= 0:
-        raise ValueError(f"{function}: p must be a number from 0 to infinity, not {p}.")
-    metric = "minkowski" if metric is None else metric
-    if not isinstance(metric, str) or metric not in _ORDERS:
-        raise ValueError(f"{function}: unknown metric {metric!r}. Use one of {', '.join(_ORDERS)}.")
-    order = _ORDERS[metric]
-    if order is None:
-        return _BY_ORDER.get(p, "minkowski"), p
-    if p not in (order, _DEFAULT_P):
-        raise ValueError(
-            f'{function}: p={p} contradicts metric={metric!r}. Leave p out, or use "minkowski".'
-        )
-    return metric, order
-
-
-def _static_number(function: str, p: Any) -> float:
-    concrete = isinstance(p, np.ndarray | jax.Array) and not isinstance(p, jax.core.Tracer)
-    if isinstance(p.item() if concrete and p.ndim == 0 else p, numbers.Real):
-        return float(p)
-    raise TypeError(
-        f"{function}: p must be a real number that is known while tracing, not {p!r}. "
-        "Under jit, close over it or list it in static_argnames. A metric's name goes in metric=."
-    )

@@ -1,10 +1,8 @@
 """The pairwise kernels in plain JAX, for other platforms and for second derivatives.
 
-They scan over x2's rows, so neither they nor any derivative of them holds an n x m x d array.
+They scan over one side's rows, so neither they nor any derivative of them holds an n x m x d array.
 """
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,16 +10,56 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._distance.metrics import METRICS
-
-# The differences that one step of a scan may hold. More means fewer steps and more memory.
-_STEP_ELEMENTS = 1 << 20
+from jaxops15._distance.scan import scan
 
 
-def distances(x1: Array, x2: Array, *, metric: str, p: float, sum_axes: tuple[int, ...]) -> Array:
-    def step(a: Array, b: Array) -> Array:
-        return METRICS[metric].distance(a, b, p)[..., None]
+def distances(
+    x1: Array, x2: Array, w: Array | None = None, *, sum_axes: tuple, **metric: Any
+) -> Array:
+    return scan(lambda a, b: _distance(a, b, w, **metric)[..., None], x1, x2)[..., 0]
 
-    return _scan(step, x1, x2)[..., 0]
+
+def paired(
+    x1: Array, x2: Array, w: Array | None = None, *, sum_axes: tuple, **metric: Any
+) -> Array:
+    x1, x2 = jax.lax.optimization_barrier((x1, x2))
+    return _distance(x1[..., None, :], x2[..., None, :], w, **metric)
+
+
+def neighbours(
+    x1: Array,
+    x2: Array,
+    mask: Array,
+    excluded: Array,
+    w: Array | None = None,
+    *,
+    k: int,
+    sum_axes: tuple,
+    **metric: Any,
+) -> tuple[Array, Array]:
+    m = x2.shape[-2]
+
+    def step(points: Array, queries: Array, excluded: Array) -> tuple[Array, Array]:
+        index = jnp.arange(m)[:, None]
+        missing, distance, index = jnp.broadcast_arrays(
+            ~mask[..., None] | (index == excluded[..., 0]),
+            _distance(points, queries, w, **metric),
+            index,
+        )
+        # There may be fewer than k points as far as a symbolic m shows.
+        padding = [(0, 0)] * (missing.ndim - 2) + [(0, k), (0, 0)]
+        columns = [jnp.pad(a, padding, constant_values=1) for a in (missing, distance, index)]
+        missing, distance, index = (
+            a[..., None, :k, :].mT for a in jax.lax.sort(columns, missing.ndim - 2, num_keys=2)
+        )
+        return jnp.where(missing, jnp.inf, distance), jnp.where(missing, m, index)
+
+    found = scan(step, x2, x1, excluded[..., None, :, None])
+    return jax.tree.map(lambda a: a[..., 0, :, :], found)
+
+
+def _distance(a: Array, b: Array, w: Array | None, metric: str, p: float) -> Array:
+    return METRICS[metric].distance(a, b, 1 if w is None else w[..., None, :], p)
 
 
 def vjp(
@@ -33,7 +71,7 @@ def vjp(
     def step(a: Array, b: Array, g: Array, distance: Array) -> Array:
         return _terms(side, g, a, b, distance, **metric).sum((*sum_axes, other), keepdims=True)
 
-    return _scan(step, x1, x2, g[..., None], distance[..., None], add=side == 0).squeeze(other)
+    return scan(step, x1, x2, g[..., None], distance[..., None], add=side == 0).squeeze(other)
 
 
 def jvp(
@@ -57,7 +95,7 @@ def jvp(
         safe = _terms(side, jnp.where(finite, t, 0), a, b, distance, **metric)
         return jnp.where(finite, safe, raw).sum(-1, keepdims=True)
 
-    return _scan(step, x1, x2, distance[..., None], *[tangent[..., None, :, :]] * side)[..., 0]
+    return scan(step, x1, x2, distance[..., None], *[tangent[..., None, :, :]] * side)[..., 0]
 
 
 def _terms(
@@ -68,43 +106,10 @@ def _terms(
     The factor that is not finite is zeroed, never the product: the product's derivative for a seed
     of zero is the slope, which second derivatives need.
     """
-    slope = METRICS[metric].slope
+    name = metric.removesuffix("_weights")
+    slope = METRICS[name].slope if name == metric else METRICS[name].weight_slope
     assert slope is not None
     silent = (seed == 0) & ~jnp.isfinite(distance)
     a, b, distance = (jnp.where(silent, 0, v) for v in (a, b, distance))
     slopes = slope(b, a, distance, p) if side else slope(a, b, distance, p)
     return jnp.where((distance == 0) & (slopes == 0) & ~jnp.isfinite(seed), 0, seed) * slopes
-
-
-def _scan(
-    step: Callable[..., Array], x1: Array, x2: Array, *more: Array, add: bool = False
-) -> Array:
-    """Evaluates `step` on a few of x2's rows at a time.
-
-    Every array that `step` sees is laid out as (..., x1's rows, x2's rows, features), as `more`
-    already are. Its results are joined along x2's rows, or added up.
-    """
-    # Without the barrier, XLA could fuse a product into some differences and not into others.
-    x1, x2 = jax.lax.optimization_barrier((x1, x2))
-    a, scanned = x1[..., :, None, :], (x2[..., None, :, :], *more)
-    m = x2.shape[-2]
-    rows = _rows_per_step(jnp.broadcast_shapes(a.shape, *(s.shape for s in scanned)))
-    body = jax.checkpoint(lambda slices: step(a, *slices), prevent_cse=False)
-    steps = [
-        jnp.moveaxis(s.reshape(*s.shape[:-2], m // rows, rows, s.shape[-1]), -3, 0) for s in scanned
-    ]
-    if add:
-        # Only its type matters, mesh axes included. There may be no first step to take it from.
-        zeros = jnp.zeros_like(step(a, *(s.sum(0) for s in steps)))
-        return jax.lax.scan(lambda total, slices: (total + body(slices), None), zeros, steps)[0]
-    joined = jnp.moveaxis(jax.lax.map(body, steps), 0, -3)
-    return joined.reshape(*joined.shape[:-3], m, joined.shape[-1])
-
-
-def _rows_per_step(shape: tuple[Any, ...]) -> int:
-    """A divisor of x2's row count. One of at most half of it keeps XLA from removing the loop."""
-    if any(map(jax.export.is_symbolic_dim, shape)) or 0 in shape:
-        return 1
-    m = shape[-2]
-    most = min(m // 2, _STEP_ELEMENTS * m // math.prod(shape))
-    return next((rows for rows in range(most, 0, -1) if m % rows == 0), 1)

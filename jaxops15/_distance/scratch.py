@@ -31,7 +31,7 @@ _ALIGNMENT_BYTES = 128
 
 
 def for_distances(operands: Sequence[Any], call: Call) -> Any:
-    x, y = operands
+    x, y, *_ = operands
     parts = _feature_parts(x, y, call)
     if _metric(call) == "chebyshev_ties":  # Its state is two values.
         return 2 * parts
@@ -55,6 +55,17 @@ def for_vjp(side: int, operands: Sequence[Any], call: Call) -> Any:
 def for_jvp(side: int, operands: Sequence[Any], call: Call) -> Any:
     _, x, y, _ = operands
     return _feature_parts(x, y, call)
+
+
+def none(operands: Sequence[Any], call: Call) -> int:
+    return 0
+
+
+for_condensed = for_neighbours = for_kernel_sum = none
+
+
+def for_kernel_vjp(side: int, operands: Sequence[Any], call: Call) -> Any:
+    return 0
 
 
 def _metric(call: Call) -> str:
