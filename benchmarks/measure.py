@@ -85,10 +85,15 @@ def _copy(source: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
 def _on_every_core(function: Callable[..., np.ndarray], parts: Sequence[Sequence[Any]]) -> Runner:
     """A NumPy call per part. Its result's pages are there already, so it pays no page faults."""
     pool = concurrent.futures.ThreadPoolExecutor(len(parts))
-    # BLAS's own threads would go on spinning into the next contender's turn.
-    threadpoolctl.threadpool_limits(1, user_api="blas")
     calls = [functools.partial(function, *part, out=function(*part)) for part in parts]
-    return Runner(lambda: list(pool.map(operator.call, calls)))
+    controller = threadpoolctl.ThreadpoolController()
+
+    def call() -> list[np.ndarray]:
+        # BLAS's own threads would go on spinning into the next contender's turn.
+        with controller.limit(limits=1, user_api="blas"):
+            return list(pool.map(operator.call, calls))
+
+    return Runner(call)
 
 
 def _time(runner: Runner, calls: int) -> float:

@@ -16,11 +16,10 @@ def _serve(pipe: Connection) -> None:
     import jax
 
     import jaxops15
-    from benchmarks import distances, elementwise, measure
+    from benchmarks import measure
+    from benchmarks.suite import all_cases
 
-    cases = {
-        c.name: c for module in (distances, elementwise) for c in module.cases(measure.on_gpu())
-    }
+    cases = {case.name: case for case in all_cases(measure.on_gpu())}
     packages = filter(importlib.util.find_spec, ("jax", "torch", "scipy"))
     machine = {
         "device": jax.devices()[0].device_kind if measure.on_gpu() else _processor(),

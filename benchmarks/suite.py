@@ -1,0 +1,9 @@
+"""Every row of the benchmark, in order."""
+
+from benchmarks import distances, elementwise, metrics, reductions
+from benchmarks.case import Case
+
+
+def all_cases(gpu: bool) -> list[Case]:
+    modules = distances, metrics, reductions, elementwise
+    return [case for module in modules for case in module.cases(gpu)]
