@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import exact
+import formulas
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +27,7 @@ class Op:
     plain: Callable  # In jax.numpy, for JAX to differentiate.
     bound: float  # Relative, in float32.
     kernels: tuple  # The forward kernel, then each argument's backward kernel.
+    gathers: bool = False  # Whether it needs all of its first argument's rows on each device.
 
     def arguments(self, rng, dtype="float32", batch=()):
         return tuple(
@@ -127,13 +129,89 @@ OPS = [
 ]
 
 
+def distance_op(name, function, formula, kernels, gathers=False, **more):
+    """Its arguments are x (8, 5), and those in `more`."""
+    ranges = {"x": ((8, 5), 0.1, 2), **{k: (shape, 0.1, 2) for k, shape in more.items()}}
+    return Op(name, function, ranges, formulas.widened(formula), formula, 1e-5, kernels, gathers)
+
+
+def with_parameter(metric, name):
+    return [
+        lambda x, y, value, f=f: f(x, y, metric=metric, **{name: value})
+        for f in (jaxops15.cdist, formulas.cdist)
+    ]
+
+
+def definite(function):
+    return lambda x, y, a: function(x, y, a @ a.T + (a == a.T).astype(a.dtype))
+
+
+PULLS = "cdist_vjp_x1", "cdist_vjp_x2"
+MATERN = {"metric": "euclidean", "kernel": "matern52", "normalize": True}
+
+# What is built on cdist's tile. `kernels` has all that a value and its gradients take.
+DISTANCES = [
+    distance_op(
+        "knn",
+        lambda x, y: jaxops15.knn(x, y, 3).distances,
+        lambda x, y: formulas.nearest(x, y, 3),
+        ("knn", "paired", *PULLS),
+        y=(12, 5),
+    ),
+    distance_op(
+        "kernel_matmul",
+        lambda x, y, b, scale, v, w: jaxops15.kernel_matmul(
+            x, y, v, log_weights=b, scale=scale, w=w, **MATERN
+        ),
+        lambda *args: formulas.matmul(*args[:-1], w=args[-1], **MATERN),
+        ("kernel_sum", "kernel_sum_vjp_x", "kernel_sum_vjp_y", "kernel_sum_vjp_w", "sum"),
+        y=(12, 5),
+        log_weights=(12,),
+        scale=(),
+        v=(12, 19),
+        w=(5,),
+    ),
+    distance_op(
+        "pdist", jaxops15.pdist, formulas.pdist, ("pdist", "to_square", PULLS[0]), gathers=True
+    ),
+    distance_op(
+        "correlation",
+        *with_parameter("correlation", "w"),
+        ("cdist", "paired", *PULLS, "sum"),
+        y=(12, 5),
+        w=(5,),
+    ),
+    distance_op(
+        "mahalanobis",
+        *map(definite, with_parameter("mahalanobis", "VI")),
+        ("cdist", "paired", *PULLS),
+        y=(12, 5),
+        VI=(5, 5),
+    ),
+    distance_op("paired", jaxops15.paired_distances, formulas.paired, ("paired", *PULLS), y=(8, 5)),
+    distance_op(
+        "kernel_logsumexp",
+        lambda x, y, b, scale: jaxops15.kernel_logsumexp(
+            x, y, b, scale=scale, metric="sqeuclidean"
+        ),
+        functools.partial(formulas.logsumexp, metric="sqeuclidean"),
+        ("kernel_sum", "kernel_sum_vjp_x", "kernel_sum_vjp_y"),
+        y=(12, 5),
+        log_weights=(12,),
+        scale=(),
+    ),
+]
+
+
 def each(ops):
     return pytest.mark.parametrize("op", ops, ids=lambda op: op.name)
 
 
 def named(*names):
-    return [op for op in OPS if op.name in names]
+    return [op for op in OPS + DISTANCES if op.name in names]
 
+
+MAIN_DISTANCES = named("knn", "kernel_logsumexp")
 
 # A wrong call, the exception, and what its message must say.
 M, V = np.ones((2, 3), "float32"), np.ones(3, "float32")
@@ -177,4 +255,45 @@ ERRORS = [
     (lambda: jaxops15.cdist(M, M, 3, metric="cityblock"), ValueError, "p=3.0 contradicts"),
     (lambda: jaxops15.cdist(M, M * 1j), TypeError, "x2 must be real, not complex64"),
     (lambda: jaxops15.cdist(M, M, dtype=bool), TypeError, "dtype must be a floating type"),
+    (lambda: jaxops15.pdist(M, metric="l2"), ValueError, "pdist: unknown.*braycurtis.*dot.*yule"),
+    (lambda: jaxops15.cdist(M, M, 1, metric="cosine"), ValueError, "p=1.0 contradicts.*'cosine'"),
+    (lambda: jaxops15.cdist(M, M, V=V), ValueError, "p=2.0 does not take V, but w.*for seuclidean"),
+    (lambda: jaxops15.cdist(M, M, metric="dot", w=V), ValueError, "'dot' does not take w.*yule"),
+    (lambda: jaxops15.cdist(M, M, 0, w=V), ValueError, "p=0.0 does not take w.*hamming"),
+    (lambda: jaxops15.cdist(M, M, w=-V), ValueError, "w must not be negative, but holds -1"),
+    (lambda: jaxops15.cdist(M, M, w=V[:2]), ValueError, r"w must have shape \(..., 3\).*\(2,\)"),
+    (lambda: jaxops15.cdist(M, M, w=V * 1j), TypeError, "w must be real"),
+    (lambda: jaxops15.pdist(M, metric="mahalanobis", VI=V), ValueError, r"VI must.*\(..., 3, 3\)"),
+    (lambda: jaxops15.pdist(M, metric="mahalanobis"), ValueError, "2 rows.*singular.*4 rows"),
+    (
+        lambda: jaxops15.cdist(np.int32(M), np.uint32(M), metric="hamming"),
+        TypeError,
+        "both int32 and uint32.*Convert",
+    ),
+    (lambda: jaxops15.paired_distances(M, M, metric="seuclidean"), ValueError, "needs V.*Only"),
+    (lambda: jaxops15.paired_distances(M, M.T @ M), ValueError, r"x1's leading shape \(2,\)"),
+    (lambda: jaxops15.squareform(np.ones(4)), ValueError, "3 rows have 3, and 4 have 6"),
+    (lambda: jaxops15.squareform(M, "tovector"), ValueError, r"\(..., n, n\), not \(2, 3\)"),
+    (lambda: jaxops15.squareform(V, "matrix"), ValueError, "force must be one of 'tomatrix'"),
+    (lambda: jaxops15.knn(M, M, 3), ValueError, "k=3 is out of range.*number of points, 2"),
+    (lambda: jaxops15.knn(M, M, -1), ValueError, "k=-1 is out of range"),
+    (lambda: jax.jit(jaxops15.knn)(M, M, 1), TypeError, "k must be an integer.*static_argnames"),
+    (lambda: jaxops15.knn(M, M[:1], 1, exclude_self=True), ValueError, "exclude_self.*2 and 1"),
+    (lambda: jaxops15.knn(M, M, 1, where=V > 0), ValueError, r"where must.*\(..., 2\).*points"),
+    (lambda: jaxops15.knn(M, M, 1, query_where=V[:2]), TypeError, "query_where must be boolean"),
+    (lambda: jaxops15.knn(M, M, 1, metric="mahalanobis"), ValueError, "needs VI"),
+    (lambda: jaxops15.kernel_logsumexp(M, M), ValueError, "metric is required.*RBF"),
+    (lambda: jaxops15.kernel_logsumexp(M, M, metric="yule"), ValueError, "one of.*'dot'.*'yule'"),
+    (lambda: jaxops15.kernel_logsumexp(M, M, V, metric="dot"), ValueError, "log_weights must have"),
+    (
+        lambda: jaxops15.kernel_logsumexp(M, M, scale=V, metric="dot"),
+        ValueError,
+        r"scale has shape \(3,\).*batch shape \(\)",
+    ),
+    (lambda: jaxops15.kernel_matmul(M, M, V, metric="dot"), ValueError, r"v must have.*\(2,\)"),
+    (
+        lambda: jaxops15.kernel_matmul(M, M, M, kernel="rbf", metric="dot"),
+        ValueError,
+        "kernel must be one of 'exp', 'matern32', 'matern52'",
+    ),
 ]

@@ -5,8 +5,8 @@ import json
 import numpy as np
 from processes import run
 
-from benchmarks import distances, elementwise
 from benchmarks.case import worst
+from benchmarks.suite import all_cases
 
 
 def benchmark(folder, *options):
@@ -34,7 +34,7 @@ def test_a_peer_that_takes_too_long_is_left_out(tmp_path):
 
 def test_rows_have_distinct_names_on_either_device():
     for gpu in (False, True):
-        names = [case.name for module in (distances, elementwise) for case in module.cases(gpu)]
+        names = [case.name for case in all_cases(gpu)]
         assert len(set(names)) == len(names)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import matplotlib.image
 import numpy as np
 import pytest
-from processes import ROOT, finish, run, start
+from processes import ROOT, finish, run, run_code, start
 
 import jaxops15
 
@@ -18,6 +18,43 @@ def test_digits(tmp_path):
     output = run("examples/digits.py", "--picture", tmp_path / "digits.png")
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1]) >= 95
     assert matplotlib.image.imread(tmp_path / "digits.png").std() > 0.1
+
+
+def test_colour_transfer(tmp_path):
+    picture = tmp_path / "colours.png"
+    output = run("examples/colour_transfer.py", "--samples", 1024, "--picture", picture)
+    misses = [*map(float, re.findall(r"mean colour is off by ([\d.]+)", output))]
+    assert len(misses) == 2
+    assert max(misses) < 0.05  # The error of so small a sample. The photographs differ by 0.35.
+    assert matplotlib.image.imread(picture).std() > 0.1
+
+
+def test_colour_transfer_agrees_with_ott(tmp_path):
+    source = """
+        import jax.numpy as jnp, numpy as np, sys
+        from ott.geometry.pointcloud import PointCloud
+        from ott.solvers.linear import solve
+        from sklearn.datasets import load_sample_image
+        from examples.colour_transfer import sinkhorn, transport
+        x, y = (
+            jnp.asarray(load_sample_image(name).reshape(-1, 3)[::step] / 255)
+            for name, step in (("china.jpg", 2001), ("flower.jpg", 2503))
+        )
+        plan = solve(PointCloud(x, y, epsilon=0.02), threshold=1e-6)
+        f, g = sinkhorn(x, y, [0.02] * 300)
+        ours = f.mean() + g.mean(), *transport(x, y, g, 0.02).ravel()
+        theirs = plan.reg_ot_cost, *(len(x) * plan.matrix @ y).ravel()
+        np.save(sys.argv[1], [ours, theirs])
+    """
+    run_code(source, tmp_path / "both.npy")
+    np.testing.assert_allclose(*np.load(tmp_path / "both.npy"), rtol=0, atol=2e-5)
+
+
+def test_chamfer(tmp_path):
+    output = run("examples/chamfer.py", "--picture", tmp_path / "chamfer.png")
+    first, last = map(float, re.search(r"from ([\d.]+) to ([\d.]+)", output).groups())
+    assert last < first / 100
+    assert matplotlib.image.imread(tmp_path / "chamfer.png").std() > 0.05
 
 
 def test_two_processes_match_one():

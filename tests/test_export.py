@@ -9,7 +9,7 @@ import pytest
 from conftest import lowered_as
 from jax import export
 from probes import along, assert_trees_close, loss_of, scalar
-from table import MAIN, each
+from table import MAIN, MAIN_DISTANCES, each, named
 
 import jaxops15
 from jaxops15._core.kernel import KERNELS
@@ -37,7 +37,7 @@ def as_cpu_program(program, platform):
     return dataclasses.replace(program, platforms=platforms, mlir_module_serialized=code)
 
 
-@each(MAIN)
+@each(MAIN + MAIN_DISTANCES + named("pdist"))
 def test_one_program_serves_every_size_and_platform(op, native, rng):
     args = op.arguments(rng)
     with lowered_as("cpu"):  # As users export it, whatever is to run it.
@@ -55,12 +55,23 @@ def test_one_program_serves_every_size_and_platform(op, native, rng):
     assert_trees_close(program.call(*smaller), jax.jit(derivatives(op.plain))(*smaller))
 
 
-@each(MAIN)
+@each(MAIN + MAIN_DISTANCES + named("pdist"))
 def test_a_program_for_tpu_alone_is_plain_jax(op, rng):
     args = op.arguments(rng)
     program = exported(derivatives(op.function), args, ("tpu",))
     assert "custom_call @jaxops15" not in program.mlir_module()
     assert_trees_close(as_cpu_program(program, "tpu").call(*args), derivatives(op.plain)(*args))
+
+
+@pytest.mark.parametrize("metric", ["correlation", "hamming", "jaccard", "mahalanobis"])
+def test_rows_of_any_size_are_transformed(metric, rng):
+    def distances(x, y):
+        return jaxops15.cdist(x, y, metric=metric)
+
+    args = named("cdist")[0].arguments(rng)
+    program = exported(distances, args, ("cpu",), disabled_checks=jaxops15.export_checks())
+    larger = [np.float32(rng.integers(0, 3, (rows, 40))) for rows in (30, 50)]
+    assert_trees_close(program.call(*larger), distances(*larger))
 
 
 @each(MAIN)

@@ -27,6 +27,8 @@ def of(dtype, *shape):
 
 
 X, Y, D = f32(2, 4), f32(3, 4), f32(2, 3)
+SEARCH = [X, Y, of("bool", 3), of("int32", 2)]
+SUM = {**EUCLIDEAN, "kernel": "exp", "reduction": "logsumexp"}
 MALFORMED = [
     ("atanh", [], [X], {}, "expected 1 operands, got 0"),
     ("atanh", [X, X], [X], {}, "expected 1 operands, got 2"),
@@ -55,6 +57,26 @@ MALFORMED = [
     ("cdist_vjp_x2", [D, X, Y, of("float16", 2, 3)], [Y], EUCLIDEAN, "float32 or float64"),
     ("cdist_vjp_x1", [D, X, Y, D], [X], {**EUCLIDEAN, "metric": "mismatches"}, "no derivative"),
     ("cdist_jvp_x2", [X, X, Y, D], [D], EUCLIDEAN, r"ends in \(3, 4\)"),
+    ("cdist", [X, Y, f32(1, 3)], [D], EUCLIDEAN, r"ends in \(1, 4\)"),
+    ("cdist", [X, Y, of("float16", 1, 4)], [D], EUCLIDEAN, "must all be float32 or float64"),
+    ("cdist", [X, Y, f32(1, 4)], [D], {**EUCLIDEAN, "metric": "dot"}, "for these operands"),
+    ("cdist", [X, Y], [D], {**EUCLIDEAN, "metric": "hamming"}, "for these operands"),
+    ("cdist", [X, Y, f32(1, 4)], [D], {**EUCLIDEAN, "metric": ""}, "no kernel has metric"),
+    ("cdist_vjp_x2", [D, X, Y, D], [Y], {**EUCLIDEAN, "metric": "euclidean_weights"}, "no deriv"),
+    ("paired", [X, Y], [D], EUCLIDEAN, r"ends in \(1, 4\)"),
+    ("pdist", [Y, Y], [f32(4)], EUCLIDEAN, r"ends in \(3\), got \(4\)"),
+    ("pdist", [Y, X], [f32(3)], EUCLIDEAN, r"ends in \(3, 4\)"),
+    ("knn", SEARCH, [f32(2, 4), of("int32", 2, 4)], EUCLIDEAN, "4 neighbours among 3"),
+    ("knn", SEARCH, [D, of("int32", 2, 2)], EUCLIDEAN, r"ends in \(2, 3\)"),
+    ("knn", SEARCH, [D, of("int8", 2, 3)], EUCLIDEAN, "indices must be int32"),
+    ("knn", [X, Y, f32(3), SEARCH[3]], [D, of("int32", 2, 3)], EUCLIDEAN, "must be boolean"),
+    ("kernel_sum", [X, Y], [f32(2, 1), f32(2, 2)], {**SUM, "reduction": "sum"}, "some values"),
+    ("kernel_sum", [X, Y], [f32(2, 1), f32(2, 2)], {**SUM, "kernel": "rbf"}, "unknown kernel"),
+    ("kernel_sum", [X, Y], [f32(2, 1), f32(2, 2)], {**SUM, "metric": "canberra"}, "no kernel has"),
+    ("kernel_sum", [f32(2, 0), f32(3, 0)], [f32(2, 1), f32(2, 2)], SUM, "end in their scale"),
+    ("kernel_sum_vjp_w", [f32(2, 1), X, Y, f32(2, 1), f32(2, 2)], [D], SUM, "expected 6 operands"),
+    ("to_square", [f32(4), of("bool", 3)], [f32(3, 3)], {}, r"ends in \(3\), got \(4\)"),
+    ("to_condensed", [f32(3, 3)], [of("int8", 3)], {}, "must have one dtype"),
 ]
 
 
@@ -108,6 +130,10 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
                 jax.value_and_grad(loss, (0, 1))(x, x[0]),
                 jax.vjp(jaxops15.cdist, x[:20], x)[1](x.T[:20]),
                 jaxops15.cdist(long, long, 1),
+                jaxops15.knn(x[:9], x, 2),
+                jax.value_and_grad(
+                    lambda x: jaxops15.kernel_matmul(x[:9], x, x, scale=0.01, metric="dot").sum()
+                )(x),
             )
         bits = b"".join(a.tobytes() for a in jax.tree.leaves(results(x)))
         print(hashlib.sha256(bits).hexdigest())

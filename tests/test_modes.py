@@ -10,7 +10,7 @@ import optax
 import pytest
 from probes import along, assert_trees_close, loss_of, scalar
 from processes import run_code
-from table import MAIN, bce, each
+from table import MAIN, MAIN_DISTANCES, bce, each
 
 import jaxops15
 
@@ -21,7 +21,7 @@ def strict():
         yield
 
 
-@each(MAIN)
+@each(MAIN + MAIN_DISTANCES)
 @pytest.mark.parametrize(
     "mode",
     [

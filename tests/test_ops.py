@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.spatial.distance
 from probes import assert_trees_close, kernels_in
-from table import ERRORS, MAIN, OPS, bce, each
+from table import DISTANCES, ERRORS, MAIN, OPS, bce, each
 
 import jaxops15
 from jaxops15._core.kernel import KERNELS
@@ -63,9 +63,20 @@ def test_the_kernels_run_and_only_those_asked_for(op, backend, rng):
             assert [k for k in found if k != "cdist"] == [op.kernels[1 + i]]
 
 
+@each(DISTANCES)
+def test_the_kernels_of_distances_run(op, backend, rng):
+    everything = jax.value_and_grad(lambda *a: op.function(*a).sum(), op.argnums)
+    found = kernels_in(everything, *op.arguments(rng))
+    assert set(found) == (set() if backend == "reference" else set(op.kernels))
+
+
 def test_the_table_and_the_modules_have_every_kernel():
-    covered = {k for op in OPS for k in op.kernels} | {"cdist_jvp_x1", "cdist_jvp_x2"}
-    assert covered == set(KERNELS) == set(cpu.handlers)
+    covered = {k for op in OPS + DISTANCES for k in op.kernels}
+    assert (
+        covered | {"cdist_jvp_x1", "cdist_jvp_x2", "to_condensed"}
+        == set(KERNELS)
+        == set(cpu.handlers)
+    )
 
 
 def test_the_instruction_set_is_the_one_that_was_asked_for(native):

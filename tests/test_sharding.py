@@ -11,7 +11,7 @@ from conftest import using
 from jax import P
 from jax.sharding import AxisType
 from probes import along, assert_trees_close, loss_of, scalar
-from table import MAIN, OPS, bce, each, named
+from table import DISTANCES, MAIN, MAIN_DISTANCES, OPS, bce, each, named
 
 import jaxops15
 
@@ -49,17 +49,19 @@ def by_rows(op):
     return [P("a") if shape[:1] == (8,) else P() for shape, *_ in op.ranges.values()]
 
 
-@each(OPS)
+@each(OPS + DISTANCES)
 @each_kind
 def test_split_by_rows_nothing_is_gathered(op, kind, rng):
     args = op.arguments(rng)
-    (value, _), text = check(value_and_gradients(op.function), args, by_rows(op), make_mesh(kind))
+    (value, _), text = check(
+        value_and_gradients(op.function), args, by_rows(op), make_mesh(kind), gathers=op.gathers
+    )
     assert f"jaxops15_{op.kernels[0]}_v1" in text
     if value.shape[:1] == (8,):
         assert value.sharding.shard_shape(value.shape)[0] == 2
 
 
-@each(MAIN)
+@each(MAIN + MAIN_DISTANCES + named("pdist"))
 @each_kind
 @pytest.mark.parametrize("shared", [False, True], ids=["all batched", "one batched"])
 def test_split_by_batch_nothing_is_gathered(op, kind, shared, rng):
@@ -79,7 +81,7 @@ def test_split_by_batch_and_by_rows_on_two_axes(op, kinds, rng):
     check(value_and_gradients(jax.vmap(op.function)), args, specs, make_mesh(*kinds))
 
 
-@each(MAIN)
+@each(MAIN + MAIN_DISTANCES)
 @each_kind
 def test_forward_mode_and_second_derivatives_gather_nothing(op, kind, rng):
     def derivatives(*args):
@@ -88,7 +90,7 @@ def test_forward_mode_and_second_derivatives_gather_nothing(op, kind, rng):
     check(derivatives, op.arguments(rng), by_rows(op), make_mesh(kind))
 
 
-@each(MAIN)
+@each(MAIN + MAIN_DISTANCES)
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("kinds", [("auto",), ("explicit",), ("explicit", "auto")], ids="-".join)
 def test_shard_map(op, kinds, check_vma, rng):
@@ -144,6 +146,27 @@ def test_rows_that_the_devices_do_not_divide(rng):
     args, expected = named("cdist")[0].arguments(rng), value_and_gradients(plain)
     mesh = make_mesh("auto")
     check(value_and_gradients(uneven), args, [P("a"), P()], mesh, gathers=True, expected=expected)
+
+
+@each_kind
+@pytest.mark.parametrize("spec", [P("a"), P(None, "a"), P("b", "a")], ids=str)
+def test_one_array_on_both_sides_keeps_its_positions(kind, spec, rng):
+    def everything(x):
+        return (
+            jaxops15.knn(x, x, 7, exclude_self=True, where=x.sum(1) > 0, metric="cosine"),
+            jax.grad(lambda x: jaxops15.knn(x, x, 2, exclude_self=True)[0].sum())(x),
+            jax.value_and_grad(lambda x: jaxops15.kernel_matmul(x, x, x, metric="cosine").sum())(x),
+            jaxops15.squareform(jaxops15.pdist(x > 0, metric="jaccard")),
+            jaxops15.cdist(x, x, metric="mahalanobis"),
+            jaxops15.pdist(x, metric="seuclidean"),
+        )
+
+    def finite(x):
+        return jax.tree.map(lambda a: jnp.minimum(a, 99), everything(x))
+
+    check(
+        finite, [np.float32(rng.normal(size=(8, 4)))], [spec], make_mesh(kind, kind), gathers=True
+    )
 
 
 @each_kind

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from probes import against, along, assert_trees_close, direction, kernels_in, loss_of, scalar
-from table import MAIN, OPS, each, named
+from table import MAIN, MAIN_DISTANCES, OPS, each, named
 
 import jaxops15
 
@@ -20,12 +20,12 @@ def agree(op, transform, args, tolerance=2e-5):
     assert_trees_close(ours, plain, tolerance)
 
 
-@each(OPS)
+@each(OPS + named("knn", "kernel_matmul", "pdist", "paired"))
 def test_forward_mode(op, backend, rng):
     agree(op, lambda f: along(lambda args: f(*args)), op.arguments(rng))
 
 
-@each(MAIN)
+@each(MAIN + MAIN_DISTANCES)
 def test_jacobians_and_linearize(op, rng):
     def jacobians(f):
         def run(args):
@@ -39,7 +39,7 @@ def test_jacobians_and_linearize(op, rng):
     agree(op, jacobians, op.arguments(rng))
 
 
-@each(OPS)
+@each(OPS + MAIN_DISTANCES + named("pdist"))
 def test_hessian_vector_products_in_every_order_of_the_modes(op, rng):
     def products(f):
         loss = loss_of(f)
@@ -82,6 +82,11 @@ def test_derivatives_through_and_inside_control_flow(op, wrap, rng):
     agree(op, derivatives, op.arguments(rng), 1e-4)
 
 
+@each(MAIN_DISTANCES)
+def test_second_derivatives_through_a_scan(op, rng):
+    agree(op, lambda f: along(jax.grad(in_scan(loss_of(f)))), op.arguments(rng), 1e-4)
+
+
 @each(MAIN)
 def test_forward_mode_through_a_while_loop(op, rng):
     def looped(f):
@@ -96,7 +101,7 @@ def test_forward_mode_through_a_while_loop(op, rng):
     agree(op, looped, op.arguments(rng))
 
 
-@each(MAIN)
+@each(MAIN + named("knn", "kernel_matmul", "pdist"))
 def test_any_in_axes_nested_and_partial(op, backend, rng):
     # The first argument is batched by the outer map, on its last axis, and the last argument by the
     # inner one. With a single argument, both maps are over that.
