@@ -2,8 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <deque>
 #include <memory>
+#include <mutex>
+#include <thread>
 
 namespace jaxops {
 namespace {
@@ -12,9 +16,14 @@ namespace ffi = xla::ffi;
 
 // Waking a thread takes about as long as this many instructions, so none is woken for fewer.
 constexpr double kInstructionsPerThread = 250e3;
+// Between stages a worker polls for this long before it sleeps. Longer would save more wake-ups,
+// and waste more of a core behind a slow task.
+constexpr std::chrono::microseconds kPolling{100};
 
 // Each worker starts on a range of tasks of its own, so that two seldom fault on one page, and then
-// helps with the others' ranges. Whoever finishes a stage's last task goes on to the next stage.
+// helps with the others' ranges. Whoever finishes a stage's last task goes on to the next stage, so
+// the job ends even if no helper ever starts. The others wait for it if a later stage needs them.
+// That cannot deadlock: by then every task has been claimed by a running thread, and none blocks.
 class Run : public std::enable_shared_from_this<Run> {
  public:
   Run(cpu::Job job, int64_t threads, ffi::Promise promise, std::function<ffi::Error()> describe)
@@ -33,7 +42,7 @@ class Run : public std::enable_shared_from_this<Run> {
   // XLA's pool may be used only until the handler returns, so all helpers are scheduled here.
   void start(ffi::ThreadPool pool) {
     try {
-      for (size_t worker = 1; worker < progress_[0].ranges.size(); ++worker) {
+      for (size_t worker = 1; worker < most_workers(0); ++worker) {
         pool.Schedule([run = shared_from_this(), worker] { run->work(worker); });
       }
     } catch (const std::bad_alloc&) {
@@ -54,6 +63,14 @@ class Run : public std::enable_shared_from_this<Run> {
     std::deque<Range> ranges;
   };
 
+  size_t most_workers(size_t first_stage) const {
+    size_t most = 0;
+    for (size_t s = first_stage; s < job_.size(); ++s) {
+      most = std::max(most, progress_[s].ranges.size());
+    }
+    return most;
+  }
+
   void work(size_t worker) {
     for (size_t s = 0; s < job_.size(); ++s) {
       auto& [unfinished, ranges] = progress_[s];
@@ -62,9 +79,29 @@ class Run : public std::enable_shared_from_this<Run> {
         Range& range = ranges[(worker + i) % ranges.size()];
         for (int64_t task; (task = range.next++) < range.end; ++finished) run_task(job_[s], task);
       }
-      if (finished == 0 || (unfinished -= finished) > 0) return;
+      if (finished > 0 && (unfinished -= finished) == 0) {
+        end_stage(s);
+      } else if (most_workers(s + 1) > std::max<size_t>(worker, 1)) {
+        await(unfinished);
+      } else {
+        return;
+      }
     }
-    failed_ ? promise_.SetError(error_) : promise_.SetAvailable();
+  }
+
+  void end_stage(size_t s) {
+    if (s + 1 == job_.size()) return failed_ ? promise_.SetError(error_) : promise_.SetAvailable();
+    const std::lock_guard lock(mutex_);
+    stage_ended_.notify_all();
+  }
+
+  void await(const std::atomic<int64_t>& unfinished) {
+    using Clock = std::chrono::steady_clock;
+    for (const auto end = Clock::now() + kPolling; Clock::now() < end; std::this_thread::yield()) {
+      if (unfinished == 0) return;
+    }
+    std::unique_lock lock(mutex_);
+    stage_ended_.wait(lock, [&] { return unfinished == 0; });
   }
 
   void run_task(const cpu::Stage& stage, int64_t task) {
@@ -79,6 +116,8 @@ class Run : public std::enable_shared_from_this<Run> {
   ffi::Promise promise_;
   const std::function<ffi::Error()> describe_;
   std::deque<Progress> progress_;
+  std::mutex mutex_;
+  std::condition_variable stage_ended_;
   std::atomic<bool> failed_ = false;
   ffi::Error error_;
 };

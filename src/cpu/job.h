@@ -9,9 +9,10 @@
 
 namespace jaxops::cpu {
 
-// Tasks that may run in any order, on any threads. Neighbours work on neighbouring memory.
+// Tasks that may run in any order, on any threads, and never wait for each other. Neighbours work
+// on neighbouring memory.
 struct Stage {
-  int64_t tasks;
+  int64_t tasks;        // At least one.
   double instructions;  // Of all tasks together, roughly. It decides how many threads are woken.
   std::function<void(int64_t task)> run;
 };
