@@ -1,0 +1,150 @@
+// Partitions go back and forth between two arrays, so their loop has no branch that depends on
+// keys.
+#include "cpu/rows/quicksort.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/rows/network.h"
+
+namespace jaxops::cpu {
+namespace {
+
+// A larger network saves a partition, but must leave registers for its shuffles.
+constexpr int kNetworkRows = kVectorRegisters / 2;
+template <class K>
+constexpr int64_t kNetworkKeys = kNetworkRows * kLanes<K>;
+
+// A partition is lopsided if one side has less than one part in this many. Fewer parts would bound
+// the worst case more tightly, and distrust more pivots that were merely unlucky.
+constexpr int64_t kLopsided = 8;
+
+template <class K, int kRows = 1>
+__attribute__((noinline)) void sort_few(const K* from, int64_t count, K* to) {
+  if constexpr (kRows < kNetworkRows) {
+    if (count > kRows * kLanes<K>) return sort_few<K, 2 * kRows>(from, count, to);
+  }
+  Network<K, kRows>::sort(from, count, to);
+}
+
+// Puts the keys that are at most `pivot` first, and returns their number.
+template <class K>
+int64_t partition(const K* from, int64_t count, K pivot, K* to) {
+  K *low = to, *high = to + count;
+  const K* const end = from + count;
+  for (int64_t odd = count % kSplitLanes<K>; odd > 0; --odd) {
+    const int64_t above = split_one(*from++, pivot, low, high);
+    low += 1 - above, high -= above;
+  }
+  for (; from < end; from += kSplitLanes<K>) {
+    const int64_t above = split(from, pivot, low, high);
+    low += kSplitLanes<K> - above, high -= above;
+  }
+  return low - to;
+}
+
+template <class K>
+K median(K a, K b, K c) {
+  return greater(lesser(a, b), lesser(greater(a, b), c));
+}
+
+// Tukey's median of three medians of three.
+template <class K>
+K ninther(const K* keys, int64_t count) {
+  const int64_t step = count / 9;
+  const auto third = [=](const K* at) { return median(at[0], at[3 * step], at[6 * step]); };
+  keys += step / 2;
+  return median(third(keys), third(keys + step), third(keys + 2 * step));
+}
+
+// Keys at `data`, with as much room at `spare`. They are to end up at `home`, one of the two.
+template <class K>
+struct Span {
+  K *data, *spare, *home;
+  int64_t count;
+
+  std::pair<Span, Span> partitioned(K pivot) const {
+    const int64_t low = partition(data, count, pivot, spare);
+    return {{spare, data, home, low}, {spare + low, data + low, home + low, count - low}};
+  }
+  void go_home() const {
+    if (data != home) std::copy_n(data, count, home);
+  }
+};
+
+// After a lopsided partition, the next pivot halves the range of the keys. That can happen only
+// once per bit, so no input takes quadratic time, and it ends at once on keys that are all equal.
+template <class K>
+void sort_span(Span<K> span, const K* wanted_end) {
+  for (bool lopsided = false; span.count > 0;) {
+    if (span.home >= wanted_end) return span.go_home();
+    if (span.count <= kNetworkKeys<K>) return sort_few(span.data, span.count, span.home);
+    K pivot = ninther(span.data, span.count);
+    if (lopsided) {
+      K least = pivot, most = pivot;
+      for (int64_t i = 0; i < span.count; ++i) {
+        least = lesser(least, span.data[i]), most = greater(most, span.data[i]);
+      }
+      if (least == most) return span.go_home();
+      pivot = std::midpoint(least, most);
+    }
+    auto [small, large] = span.partitioned(pivot);
+    if (small.count > large.count) std::swap(small, large);
+    sort_span(small, wanted_end);
+    lopsided = small.count < span.count / kLopsided;
+    span = large;
+  }
+}
+
+template <class K>
+void distribute_span(Span<K> span, std::span<const K> splitters, const K* first, int64_t* ends) {
+  if (splitters.empty()) {
+    span.go_home();
+    *ends = span.home + span.count - first;
+    return;
+  }
+  const size_t middle = splitters.size() / 2;
+  const auto [low, high] = span.partitioned(splitters[middle]);
+  distribute_span(low, splitters.first(middle), first, ends);
+  distribute_span(high, splitters.subspan(middle + 1), first, ends + middle + 1);
+}
+
+// Whether a[i] <= b[i] throughout. Keys in no order fail at the first vector.
+template <class K>
+bool never_above(const K* a, const K* b, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes<K>) {
+    if (any(load(a + i, count - i) > load(b + i, count - i))) return false;
+  }
+  return true;
+}
+
+// Sorts keys that already ascend or descend, and says whether they did.
+template <class K>
+bool sort_monotone(const K* from, int64_t count, K* to) {
+  if (never_above(from, from + 1, count - 1)) return std::copy_n(from, count, to);
+  return never_above(from + 1, from, count - 1) && std::reverse_copy(from, from + count, to);
+}
+
+}  // namespace
+
+template <class K>
+void quicksort(K* from, K* to, int64_t count, int64_t wanted) {
+  if (count <= kNetworkKeys<K>) return sort_few(from, count, to);
+  if (!sort_monotone(from, count, to)) sort_span<K>({from, to, to, count}, to + wanted);
+}
+
+template <class K>
+void distribute(K* from, K* to, int64_t count, std::span<const K> splitters, int64_t* ends) {
+  if (!sort_monotone(from, count, to)) {
+    return distribute_span<K>({from, to, to, count}, splitters, to, ends);
+  }
+  for (K splitter : splitters) *ends++ = std::upper_bound(to, to + count, splitter) - to;
+  *ends = count;
+}
+
+template void quicksort(int32_t*, int32_t*, int64_t, int64_t);
+template void quicksort(int64_t*, int64_t*, int64_t, int64_t);
+template void distribute(int32_t*, int32_t*, int64_t, std::span<const int32_t>, int64_t*);
+template void distribute(int64_t*, int64_t*, int64_t, std::span<const int64_t>, int64_t*);
+
+}  // namespace jaxops::cpu

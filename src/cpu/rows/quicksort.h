@@ -1,0 +1,18 @@
+// Sorts int32 or int64 keys on one thread. Both functions spoil `from`, and fill `to`.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace jaxops::cpu {
+
+// The least `wanted` keys come first, in ascending order. The others follow in any order.
+template <class K>
+void quicksort(K* from, K* to, int64_t count, int64_t wanted);
+
+// Groups keys into buckets. Bucket i ends at ends[i], and is the first whose splitter is no less
+// than its keys. The splitters ascend, and one last bucket takes what exceeds them all.
+template <class K>
+void distribute(K* from, K* to, int64_t count, std::span<const K> splitters, int64_t* ends);
+
+}  // namespace jaxops::cpu
