@@ -38,7 +38,7 @@ class RowKernel(Kernel):
     Args:
         name: Of the native handler.
         text: The signature.
-        reference: As `reference(*operands, dtype, **attributes)`, on operands in their own dtypes.
+        reference: As `reference(*operands, axis, dtype, **attributes)`. Nothing is converted.
         moved: How many results hold the elements of the operand in the same place, and so have its
             type. The others have the call's dtype.
         splittable: As for `Signature`.
@@ -64,8 +64,14 @@ class RowKernel(Kernel):
 
     def reference(self, *operands: Array, call: Call) -> Any:
         def local(*shards: Array, call: Call) -> Any:
-            results = self._reference(*shards, call.dtype, **dict(call.attributes))
-            return self.signature.pack(jax.tree.leaves(results))
+            # XLA's fastest ways need the last axis, so a dimension of size one must not follow it.
+            last = shards[0].shape[-1] == 1
+            axis = shards[0].ndim - 2
+            rows = (a.squeeze(-1) if last else a for a in shards)
+            results = self._reference(*rows, axis, call.dtype, **dict(call.attributes))
+            return self.signature.pack(
+                jnp.expand_dims(a, -1) if last else a for a in jax.tree.leaves(results)
+            )
 
         return mesh_axes.per_shard(local, self.signature, [*map(jnp.asarray, operands)], call)
 

@@ -113,10 +113,10 @@ def _in_pieces(a: Array, axes: tuple[int, ...]) -> tuple[Array, int, tuple[Any, 
     return layout.reshaped(a, leading, tuple(map(math.prod, runs))), leading, (*runs[1], *runs[3])
 
 
-def _cumsum_reference(a: Array, dtype: Any, reverse: bool) -> Array:
+def _cumsum_reference(a: Array, axis: int, dtype: Any, reverse: bool) -> Array:
     """XLA would round every partial sum to a half type."""
     wide = arguments.compute_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
-    return jax.lax.cumsum(a.astype(wide), a.ndim - 2, reverse).astype(dtype)
+    return jax.lax.cumsum(a.astype(wide), axis, reverse).astype(dtype)
 
 
 def _cumsum_transpose(_: Any, g: Array, call: Call) -> Array:
@@ -126,38 +126,36 @@ def _cumsum_transpose(_: Any, g: Array, call: Call) -> Array:
 _CUMSUM = RowKernel("cumsum", "ni->ni", _cumsum_reference)
 autodiff.define_linear(_CUMSUM, _cumsum_transpose)
 
-_REDUCED = (-4, -2)
 
-
-def _counts(a: Array, ddof: float) -> tuple[Array, Array]:
+def _counts(a: Array, axes: tuple[int, ...], ddof: float) -> tuple[Array, Array]:
     """The number of elements in a row, and what its variance divides by."""
-    size = a.shape[-4] * a.shape[-2]
+    size = math.prod(a.shape[i] for i in axes)
     count = jnp.asarray(size if jax.export.is_symbolic_dim(size) else float(size)).astype(a.dtype)
     return count, jnp.where(count > ddof, count - ddof, jnp.nan)
 
 
-def _mean_var_reference(a: Array, dtype: Any, ddof: float) -> tuple[Array, Array]:
+def _mean_var_reference(a: Array, axis: int, dtype: Any, ddof: float) -> tuple[Array, Array]:
     """Two passes, as for `jnp.var`. The second also finds what rounding did to the first's mean."""
-    a = a.astype(arguments.compute_dtype(dtype))
-    count, freedom = _counts(a, ddof)
-    rough = (a / count).sum(_REDUCED)
+    a, axes = a.astype(arguments.compute_dtype(dtype)), (axis - 2, axis)
+    count, freedom = _counts(a, axes, ddof)
+    rough = (a / count).sum(axes)
     pivot = jax.lax.stop_gradient(jnp.where(jnp.isfinite(rough), rough, 0))
-    d = a - jnp.expand_dims(pivot, _REDUCED)
-    total = d.sum(_REDUCED)
-    squares = (d * d).sum(_REDUCED) - total * (total / count)
+    d = a - jnp.expand_dims(pivot, axes)
+    total = d.sum(axes)
+    squares = (d * d).sum(axes) - total * (total / count)
     variance = jnp.where(squares < 0, 0, squares) / freedom
     return (pivot + total / count).astype(dtype), variance.astype(dtype)
 
 
 def _mean_var_jvp(a: Array, tangent: Array, call: Call) -> tuple[list, list]:
     results = _MEAN_VAR(a, call=call)
-    wide = arguments.compute_dtype(call.dtype)
+    wide, axes = arguments.compute_dtype(call.dtype), (-4, -2)
     a, tangent = a.astype(wide), tangent.astype(wide)
-    count, freedom = _counts(a, dict(call.attributes)["ddof"])
+    count, freedom = _counts(a, axes, dict(call.attributes)["ddof"])
     # The mean was rounded, by as much as the spread if it is large. Centring again undoes that.
-    d = a - jnp.expand_dims(jax.lax.stop_gradient(results[0]).astype(wide), _REDUCED)
-    d -= d.sum(_REDUCED, keepdims=True) / count
-    slopes = tangent.sum(_REDUCED) / count, (d * tangent).sum(_REDUCED) * (2 / freedom)
+    d = a - jnp.expand_dims(jax.lax.stop_gradient(results[0]).astype(wide), axes)
+    d -= d.sum(axes, keepdims=True) / count
+    slopes = tangent.sum(axes) / count, (d * tangent).sum(axes) * (2 / freedom)
     pairs = zip(slopes, results, strict=True)
     return results, [mesh_axes.placed_like(t.astype(call.dtype), jax.typeof(r)) for t, r in pairs]
 

@@ -89,21 +89,16 @@ def _extreme(a: ArrayLike, kernel: RowKernel, axis: int | None, keepdims: bool) 
     return indices.reshape((1,) * given.ndim) if axis is None else indices
 
 
-def _top_k_reference(a: Array, _: Any, k: int) -> Any:
-    if a.shape[-1] != 1:
-        return jax.lax.top_k(a, k, axis=-2)
-    # XLA chooses its algorithm by the rank, so it gets the shape that the user gave.
-    return [result[..., None] for result in jax.lax.top_k(a[..., 0], k)]
-
-
 def _top_k_jvp(a: Array, tangent: Array, call: Call) -> tuple[list, list]:
     values, indices = _TOP_K(a, call=call)
     return [values, indices], [take(tangent, indices), None]
 
 
-_TOP_K = RowKernel("top_k", "ni->ki,ki", _top_k_reference, moved=1)
-_ARGMAX = RowKernel("argmax", "ni->i", lambda a, dtype: jax.lax.argmax(a, a.ndim - 2, dtype))
-_ARGMIN = RowKernel("argmin", "ni->i", lambda a, dtype: jax.lax.argmin(a, a.ndim - 2, dtype))
+_TOP_K = RowKernel(
+    "top_k", "ni->ki,ki", lambda a, axis, _, k: jax.lax.top_k(a, k, axis=axis), moved=1
+)
+_ARGMAX = RowKernel("argmax", "ni->i", jax.lax.argmax)
+_ARGMIN = RowKernel("argmin", "ni->i", jax.lax.argmin)
 
 _TOP_K.define_jvp(_top_k_jvp)
 _ARGMAX.define_constant()

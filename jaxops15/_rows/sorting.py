@@ -107,14 +107,14 @@ def _sort_key_val(keys: ArrayLike, values: ArrayLike, axis: int, stable: bool) -
     return tuple(layout.along(axis, functools.partial(_SORT_KEY_VAL, call=call), keys, values))
 
 
-_SORT = RowKernel("sort", "ni->ni", lambda a, _, **how: jnp.sort(a, -2, **how), moved=1)
+_SORT = RowKernel("sort", "ni->ni", lambda a, axis, _, **how: jnp.sort(a, axis, **how), moved=1)
 _ARGSORT = RowKernel(
-    "argsort", "ni->ni", lambda a, dtype, **how: jnp.argsort(a, -2, dtype=dtype, **how)
+    "argsort", "ni->ni", lambda a, axis, dtype, **how: jnp.argsort(a, axis, dtype=dtype, **how)
 )
 _SORT_KEY_VAL = RowKernel(
     "sort_key_val",
     "ni,ni->ni,ni",
-    lambda keys, values, _, stable: jax.lax.sort_key_val(keys, values, -2, stable),
+    lambda keys, values, axis, _, stable: jax.lax.sort_key_val(keys, values, axis, stable),
     moved=2,
 )
 

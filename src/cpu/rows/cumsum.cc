@@ -4,9 +4,6 @@
 namespace jaxops::cpu {
 namespace {
 
-// Across rows, longer tiles move states less often, but leave fewer parts for the threads.
-constexpr int64_t kTileLines = 256;
-
 template <class T>
 class Cumsum {
  public:
@@ -115,7 +112,7 @@ class Cumsum {
 };
 
 template <class T>
-Job plan(const RowProblem& problem) {
+Job plan_scan(const RowProblem& problem) {
   using State = Running<T>;
   const Sweep sweep(problem, kMostTileSide, kTileLines);
   const Cumsum<T> op(problem);
@@ -144,8 +141,8 @@ Job plan(const RowProblem& problem) {
 Job plan_cumsum(const RowProblem& problem) {
   const DType dtype = problem.results[0].dtype;
   const bool wide = size_of(dtype) == 8;
-  if (is_floating(dtype)) return wide ? plan<double>(problem) : plan<float>(problem);
-  return wide ? plan<uint64_t>(problem) : plan<uint32_t>(problem);
+  if (is_floating(dtype)) return wide ? plan_scan<double>(problem) : plan_scan<float>(problem);
+  return wide ? plan_scan<uint64_t>(problem) : plan_scan<uint32_t>(problem);
 }
 
 }  // namespace jaxops::cpu

@@ -8,9 +8,6 @@
 namespace jaxops::cpu {
 namespace {
 
-// Across rows, longer tiles merge states less often, but leave fewer parts for the threads.
-constexpr int64_t kTileLines = 256;
-
 template <class K>
 class Extreme {
  public:

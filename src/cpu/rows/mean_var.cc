@@ -19,7 +19,7 @@ class MeanVar {
   static constexpr double kCost = kWide ? 3 : 1;
   // Longer tiles merge less often. In float64, each lane's plain sum may have only 16 terms.
   static constexpr int64_t kAlong = kWide ? 16 * kChains * kWidth : kMostTileSide;
-  static constexpr int64_t kAcross = kWide ? 16 : 256;
+  static constexpr int64_t kAcross = kWide ? 16 : kTileLines;
 
   struct State {
     double count, pivot;
@@ -161,7 +161,7 @@ class MeanVar {
 };
 
 template <class T>
-Job plan(const RowProblem& problem) {
+Job plan_moments(const RowProblem& problem) {
   return plan_reduction(Sweep(problem, MeanVar<T>::kAlong, MeanVar<T>::kAcross),
                         MeanVar<T>(problem));
 }
@@ -169,7 +169,8 @@ Job plan(const RowProblem& problem) {
 }  // namespace
 
 Job plan_mean_var(const RowProblem& problem) {
-  return problem.results[0].dtype == DType::kFloat64 ? plan<double>(problem) : plan<float>(problem);
+  return problem.results[0].dtype == DType::kFloat64 ? plan_moments<double>(problem)
+                                                     : plan_moments<float>(problem);
 }
 
 }  // namespace jaxops::cpu

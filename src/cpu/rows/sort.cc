@@ -166,14 +166,14 @@ class SampleSort {
 };
 
 template <class K>
-Job plan(const RowProblem& problem) {
+Job plan_words(const RowProblem& problem) {
   return problem.n <= kLongRow ? plan_short<K>(problem) : SampleSort<K>::plan(problem);
 }
 
 }  // namespace
 
 Job plan_sort(const RowProblem& problem) {
-  return has_narrow_words(problem) ? plan<int32_t>(problem) : plan<int64_t>(problem);
+  return has_narrow_words(problem) ? plan_words<int32_t>(problem) : plan_words<int64_t>(problem);
 }
 
 }  // namespace jaxops::cpu

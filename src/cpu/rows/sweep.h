@@ -14,6 +14,8 @@ namespace jaxops::cpu {
 
 // No tile is wider, or longer. Its staging and its rows' states should stay in the cache.
 inline constexpr int64_t kMostTileSide = 1024;
+// Across rows, longer tiles touch those states less often, but leave fewer parts for the threads.
+inline constexpr int64_t kTileLines = 256;
 
 // Element i of row r is at first + r * pitch + i * step, in the operand and in a scan's result.
 struct Tile {
