@@ -51,7 +51,7 @@ def assert_same_bits(actual, expected):
 def awkward(rng, shape, dtype):
     """Any bits but a subnormal's, with many ties, extremes, signed zeros and NaNs of each sign."""
     dtype = jnp.dtype(dtype)
-    if dtype == bool:
+    if dtype == jnp.bool_:
         return rng.random(shape) < 0.5
     unsigned = np.dtype(f"uint{8 * dtype.itemsize}")
     top = np.iinfo(unsigned).max

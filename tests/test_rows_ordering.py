@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from conftest import using
 from jax import lax
+from probes import kernels_in
 from rows import DTYPES, assert_same_bits, awkward, bits, on_every_set, wide_enough_for
 
 import jaxops15
@@ -122,6 +123,13 @@ def test_long_rows_in_any_order(n, dtype, rng):
     with wide_enough_for(dtype):
         rows = [awkward(rng, n, dtype), *(row.astype(dtype) for row in patterns(rng, n))]
         check([np.stack(rows)], 1, [1, 40, n // 3])
+
+
+def test_a_row_whose_buckets_outgrow_a_thread_s_scratch(rng):
+    a = rng.integers(0, 2**16, 2**26 + 5, "uint16")
+    expected = np.arange(2**16, dtype="uint16").repeat(np.bincount(a))
+    assert kernels_in(jaxops15.sort, a) == ["sort"]
+    assert_same_bits(jaxops15.sort(a), expected)
 
 
 @pytest.mark.parametrize("n", [900, 70_000])

@@ -87,6 +87,23 @@ def test_gradients_of_empty_and_half_precision_arrays(shape, dtype, rng):
     assert ours.dtype == dtype
 
 
+def test_empty_rows_and_integers_have_empty_derivatives():
+    def total(a):
+        return (jaxops15.sort(a) + jaxops15.cumsum(a, 1) + jaxops15.top_k(a, 0)[0]).sum()
+
+    assert jax.jit(jax.grad(total))(jnp.zeros((2, 0))).shape == (2, 0)
+    tangents = jax.eval_shape(
+        jax.grad(lambda a: total(a) * 1.0, allow_int=True), np.ones((2, 1), "i")
+    )
+    assert tangents.dtype == jax.dtypes.float0
+
+
+def test_no_nan_appears_on_the_way_to_a_variance_s_gradient():
+    with jax.debug_nans(), jax.disable_jit():
+        gradient = jax.grad(lambda a: jaxops15.mean_var(a)[1])(jnp.array([1.0, 3.0]))
+    np.testing.assert_array_equal(gradient, [-1, 1])
+
+
 def test_nested_vmap_over_any_dimensions(rng):
     def mapped(f):
         return jax.jit(jax.vmap(jax.vmap(with_gradient(f), 3), 1))
@@ -158,6 +175,21 @@ def test_sharding_keeps_the_bits_of_ties(kind):
     expected = jax.device_get(lax.sort_key_val(a, values))
     results, _ = on_mesh(kind, lambda a: jaxops15.sort_key_val(a, values), a, P("a"))
     assert_same_bits(results, expected)
+
+
+def test_differentiating_does_not_change_how_results_are_split(rng):
+    def check(values):
+        pair = jnp.zeros(values.shape), values
+        plain, differentiated = (
+            jaxops15.sort_key_val(*pair),
+            jax.jvp(jaxops15.sort_key_val, pair, pair),
+        )
+        results = jax.tree.leaves([plain, differentiated])
+        assert {jax.typeof(a).sharding.spec for a in results} == {P("a", None)}
+        return differentiated[1][1]
+
+    a = with_ties(rng, 4, 3)
+    assert_same_bits(on_mesh(AxisType.Explicit, check, a, P("a"))[0], a)
 
 
 def test_inside_shard_map():

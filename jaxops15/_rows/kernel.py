@@ -13,11 +13,9 @@ from jaxops15._core import mesh_axes
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Result, Signature
 
-_NATIVE_DTYPES = frozenset(
-    jnp.dtype(name)
-    for name in ("bool", "bfloat16", "float16", "float32", "float64")
-    + tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
-)
+_INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+_FLOATS = ["bfloat16", "float16", "float32", "float64"]
+_NATIVE_DTYPES = frozenset(map(jnp.dtype, ["bool", *_INTEGERS, *_FLOATS]))
 
 
 class _RowSignature(Signature):
@@ -88,9 +86,12 @@ class RowKernel(Kernel):
             ]
             if all(t is None for t in moving):
                 return self.with_zero_tangents(*operands, call=call)
-            results, slopes = rule(*operands, *moving, call=call)
-            filled = (_zero(a) if t is None else t for a, t in zip(results, slopes, strict=True))
-            return self.signature.pack(results), self.signature.pack(filled)
+            types = jax.tree.leaves(self._result_types(*map(jax.typeof, operands), call=call))
+            results, slopes = (
+                self.signature.pack(map(_placed, arrays, types))
+                for arrays in rule(*operands, *moving, call=call)
+            )
+            return results, slopes
 
         ad.primitive_jvps[self.primitive] = jvp
 
@@ -102,7 +103,7 @@ class RowKernel(Kernel):
 
     def with_zero_tangents(self, *operands: Array, call: Call) -> tuple[Any, Any]:
         results = self(*operands, call=call)
-        return results, jax.tree.map(_zero, results)
+        return results, jax.tree.map(lambda a: _placed(None, jax.typeof(a)), results)
 
     def _result_types(self, *operands: Any, call: Call, **_: Any) -> Any:
         types = jax.tree.leaves(super()._result_types(*operands, call=call))
@@ -138,5 +139,6 @@ def take(rows: Array, indices: Array) -> Array:
 _TAKE = Signature("ni,ki->ki", splittable="i")
 
 
-def _zero(result: Array) -> ad.Zero:
-    return ad.Zero(jax.typeof(result).to_tangent_aval())
+def _placed(a: Array | None, wanted: Any) -> Any:
+    """A result or its tangent, split as the kernel's result is. None becomes a symbolic zero."""
+    return ad.Zero(wanted.to_tangent_aval()) if a is None else mesh_axes.placed_like(a, wanted)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops15._core import arguments, autodiff, mesh_axes
+from jaxops15._core import arguments, autodiff
 from jaxops15._core.signature import Call
 from jaxops15._rows import layout
 from jaxops15._rows.kernel import RowKernel, call_of
@@ -74,7 +74,7 @@ def _cumsum(a: ArrayLike, axis: int | None, dtype: DTypeLike | None) -> Array:
     dtype = jnp.zeros((), dtype).dtype
     if jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(f"cumsum: dtype must be real, not {dtype}. Convert the result instead.")
-    if dtype == bool:
+    if dtype == jnp.bool_:
         return _cumsum(array.astype(bool), axis, None).astype(bool)
     call = call_of(dtype, reverse=False)
     return layout.along(axis, functools.partial(_CUMSUM, call=call), _as_terms(array, dtype))
@@ -131,7 +131,8 @@ def _counts(a: Array, axes: tuple[int, ...], ddof: float) -> tuple[Array, Array]
     """The number of elements in a row, and what its variance divides by."""
     size = math.prod(a.shape[i] for i in axes)
     count = jnp.asarray(size if jax.export.is_symbolic_dim(size) else float(size)).astype(a.dtype)
-    return count, jnp.where(count > ddof, count - ddof, jnp.nan)
+    with jax.debug_nans(False):
+        return count, jnp.where(count > ddof, count - ddof, jnp.nan)
 
 
 def _mean_var_reference(a: Array, axis: int, dtype: Any, ddof: float) -> tuple[Array, Array]:
@@ -156,8 +157,7 @@ def _mean_var_jvp(a: Array, tangent: Array, call: Call) -> tuple[list, list]:
     d = a - jnp.expand_dims(jax.lax.stop_gradient(results[0]).astype(wide), axes)
     d -= d.sum(axes, keepdims=True) / count
     slopes = tangent.sum(axes) / count, (d * tangent).sum(axes) * (2 / freedom)
-    pairs = zip(slopes, results, strict=True)
-    return results, [mesh_axes.placed_like(t.astype(call.dtype), jax.typeof(r)) for t, r in pairs]
+    return results, [slope.astype(call.dtype) for slope in slopes]
 
 
 _MEAN_VAR = RowKernel("mean_var", "rmni->mi,mi", _mean_var_reference, splittable="im")

@@ -59,7 +59,8 @@ def argmin(a: ArrayLike, axis: int | None = None, *, keepdims: bool = False) -> 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _top_k(operand: ArrayLike, k: int, axis: int) -> Any:
-    array, axis = layout.with_axis("top_k", *layout.real_arrays("top_k", operand=operand), axis)
+    (array,) = layout.real_arrays("top_k", operand=operand)
+    array, axis = layout.with_axis("top_k", array, axis)
     n = array.shape[axis]
     if k < 0 or k > n:
         raise ValueError(

@@ -75,7 +75,8 @@ def sort_key_val(
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _sort(a: ArrayLike, axis: int | None, stable: bool, descending: bool) -> Array:
-    array, axis = layout.with_axis("sort", *layout.real_arrays("sort", a=a), axis)
+    (array,) = layout.real_arrays("sort", a=a)
+    array, axis = layout.with_axis("sort", array, axis)
     call = call_of(array.dtype, stable=stable, descending=descending)
     return layout.along(axis, functools.partial(_SORT, call=call), array)
 
@@ -84,7 +85,8 @@ def _sort(a: ArrayLike, axis: int | None, stable: bool, descending: bool) -> Arr
 def _argsort(
     a: ArrayLike, axis: int | None, stable: bool, descending: bool, dtype: DTypeLike | None
 ) -> Array:
-    array, axis = layout.with_axis("argsort", *layout.real_arrays("argsort", a=a), axis)
+    (array,) = layout.real_arrays("argsort", a=a)
+    array, axis = layout.with_axis("argsort", array, axis)
     dtype = jnp.zeros((), int if dtype is None else dtype).dtype
     if not jnp.issubdtype(dtype, jnp.integer):
         raise TypeError(f"argsort: dtype must be an integer type such as int32, not {dtype}.")
