@@ -1,0 +1,71 @@
+"""Runs each row of docs/equivalents.md. test_examples.py runs the page's blocks of code."""
+
+import doctest
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+import scipy.spatial
+import scipy.special
+import scipy.stats
+from processes import ROOT
+
+PAGE = (ROOT / "docs" / "equivalents.md").read_text()
+
+
+def rows(section):
+    """Theirs, ours and the result, from every row of a section's tables."""
+    text = re.search(rf"^## {section}\n(.*?)(?=^## |\Z)", PAGE, re.DOTALL | re.MULTILINE)[1]
+    lines = [line for line in text.splitlines() if re.match(r"\| (?!Call \|)", line)]
+    cells = [re.fullmatch(r"\| (.*) \| `([^`]*)` \| `([^`]*)` \| .* \|", line) for line in lines]
+    assert cells
+    assert all(cells)
+    return [pytest.param(row[1].strip("`"), row[2], row[3], id=row[2]) for row in cells]
+
+
+@functools.cache
+def names():
+    defined = {}
+    for example in doctest.DocTestParser().get_examples(PAGE.split("```")[1]):
+        exec(example.source, defined)
+    return defined
+
+
+def arrays(convert):
+    return {name: convert(np.array(names()[name])) for name in ("x", "y", "v", "points")}
+
+
+def assert_gives(actual, expected):
+    if isinstance(expected, tuple):
+        for a, e in zip(actual, expected, strict=True):
+            assert_gives(a, e)
+    elif isinstance(expected, str):
+        assert actual == expected
+    else:  # The page shows four digits.
+        assert np.shape(actual) == np.shape(expected)
+        np.testing.assert_allclose(np.asarray(actual).astype(float), expected, rtol=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "result"), [*rows("PyTorch"), *rows("SciPy"), *rows("libnd4j")]
+)
+def test_here(theirs, ours, result):
+    with jax.default_device(None):
+        assert_gives(eval(ours, names()), eval(result))
+
+
+@pytest.mark.arithmetic
+@pytest.mark.parametrize(("theirs", "ours", "result"), rows("SciPy"))
+def test_in_scipy(theirs, ours, result):
+    modules = {"scipy": scipy, "distance": scipy.spatial.distance}
+    assert_gives(eval(theirs, modules | arrays(np.asarray)), eval(result))
+
+
+@pytest.mark.arithmetic
+def test_in_pytorch():
+    torch = pytest.importorskip("torch", reason="PyTorch is no dependency of the tests")
+    modules = {"torch": torch, "F": torch.nn.functional}
+    for theirs, _, result in (row.values for row in rows("PyTorch")):
+        assert_gives(eval(theirs, modules | arrays(torch.from_numpy)), eval(result))
