@@ -13,8 +13,6 @@ class Cumsum {
   explicit Cumsum(const RowProblem& problem)
       : operand_(problem.operands[0]), result_(problem.results[0]) {}
 
-  static void merge(State& earlier, const State& later) { earlier.add(later); }
-
   void absorb(const Tile& tile, State* states) const {
     tile.across ? across(tile, states, false) : total_along(tile, states);
   }
@@ -90,13 +88,12 @@ class Cumsum {
     const int64_t width = tile.width;
     Sums storage[kMostTileSide / kWidth], *const sums = storage;
     sums[(width - 1) / kWidth] = Sums();  // Its last lanes may have no row.
-    for (uint64_t r = 0; r < uint64_t(width); ++r)
-      set_lane(sums[r / kWidth], r % kWidth, states[r]);
+    for (size_t r = 0; r < size_t(width); ++r) set_lane(sums[r / kWidth], r % kWidth, states[r]);
     for (int64_t line = 0; line < tile.length; ++line) {
       const int64_t first = tile.first + line * tile.step;
       const T* x = in.read(operand_ + first, tile.pitch, width);
       const auto add = [=](T* y) {
-        for_vectors<kWidth>(width, [=](uint64_t r, int64_t count, int) {
+        for_vectors<kWidth>(width, [=](size_t r, int64_t count, int) {
           Sums sum = sums[r / kWidth];
           sum.add(load_wide(x + r, count));
           sums[r / kWidth] = sum;
@@ -105,7 +102,7 @@ class Cumsum {
       };
       writes ? out.write(result_ + first, tile.pitch, width, add) : add(nullptr);
     }
-    for (uint64_t r = 0; r < uint64_t(width); ++r) states[r] = lane(sums[r / kWidth], r % kWidth);
+    for (size_t r = 0; r < size_t(width); ++r) states[r] = lane(sums[r / kWidth], r % kWidth);
   }
 
   Buffer operand_, result_;

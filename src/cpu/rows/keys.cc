@@ -26,11 +26,11 @@ Keys<K>::Keys(DType dtype, Order order) : ceiling_(std::numeric_limits<K>::max()
 
 template <class K>
 K Keys<K>::encode(Buffer from, int64_t count, K* to) const {
-  return visit_size(from.dtype, [=, keys = *this]<class U>(U) {
+  return visit_size(from.dtype, [=, this]<class U>(U) {
     K least = std::numeric_limits<K>::max();
     if constexpr (sizeof(U) <= sizeof(K)) {
       const U* elements = static_cast<const U*>(from.data);
-      const Keys local = keys;  // Which no store can change.
+      const Keys local = *this;  // Unlike the members, no store can change this.
       for (int64_t i = 0; i < count; ++i) {
         const K key = to[i] = local.key(elements[i]);
         least = key < least ? key : least;

@@ -53,14 +53,15 @@ class Keys {
     return (key < ceiling_ ? key : ceiling_) ^ flip_;
   }
 
-  K magnitude_ = 0;    // The bits that a negative element inverts.
-  K mirror_ = 0;       // Reverses the order before NaNs go to the top,
-  K flip_ = 0;         // and this after.
-  Bits rotation_ = 0;  // For unsigned integers, half the range.
-  K merged_ = 0;       // The key that ties with
-  K zero_ = 0;         // this one.
-  K ceiling_;          // All keys from here up tie.
-  K minus_zero_ = 0, infinity_ = 0;
+  // In the order of use. A step that a dtype or an order does not need changes nothing.
+  K magnitude_ = 0;          // The bits that a negative element inverts.
+  K mirror_ = 0;             // Reverses the order before NaNs go to the top.
+  Bits rotation_ = 0;        // The number of negative NaNs, or half the range of unsigned integers.
+  K merged_ = 0, zero_ = 0;  // The first of these keys becomes the second.
+  K ceiling_;                // All keys from here up tie.
+  K flip_ = 0;               // Reverses the order at the end.
+
+  K minus_zero_ = 0, infinity_ = 0;  // Their keys, before the flip.
 };
 
 // The bits of infinity, at the top of 64.

@@ -37,8 +37,8 @@ class Staging {
       } else {
         const bool in_place = size_of(place.dtype) == sizeof(T);
         produce(in_place ? static_cast<T*>(place.data) : converted_);
-        if (!in_place)
-          write_integers(reinterpret_cast<std::make_signed_t<T>*>(converted_), count, place);
+        if (in_place) return;
+        write_integers(reinterpret_cast<std::make_signed_t<T>*>(converted_), count, place);
       }
     });
   }

@@ -1,5 +1,4 @@
-// Partitions go back and forth between two arrays, so their loop has no branch that depends on
-// keys.
+// Partitions go back and forth between two arrays, so no branch in their loop depends on a key.
 #include "cpu/rows/quicksort.h"
 
 #include <algorithm>
@@ -19,6 +18,10 @@ constexpr int64_t kNetworkKeys = kNetworkRows * kLanes<K>;
 // the worst case more tightly, and distrust more pivots that were merely unlucky.
 constexpr int64_t kLopsided = 8;
 
+// A store's address depends on the keys before it, and a processor may hold later loads back until
+// it knows that address. Loading more vectors ahead hides more of the wait, but takes registers.
+constexpr int kLoadedAhead = kVectorRegisters / 4;
+
 template <class K, int kRows = 1>
 __attribute__((noinline)) void sort_few(const K* from, int64_t count, K* to) {
   if constexpr (kRows < kNetworkRows) {
@@ -30,16 +33,25 @@ __attribute__((noinline)) void sort_few(const K* from, int64_t count, K* to) {
 // Puts the keys that are at most `pivot` first, and returns their number.
 template <class K>
 int64_t partition(const K* from, int64_t count, K pivot, K* to) {
+  constexpr int64_t kStep = sizeof(Splittable<K>) / sizeof(K);
   K *low = to, *high = to + count;
-  const K* const end = from + count;
-  for (int64_t odd = count % kSplitLanes<K>; odd > 0; --odd) {
+  for (int64_t odd = count % kStep; odd > 0; --odd) {
     const int64_t above = split_one(*from++, pivot, low, high);
     low += 1 - above, high -= above;
   }
-  for (; from < end; from += kSplitLanes<K>) {
-    const int64_t above = split(from, pivot, low, high);
-    low += kSplitLanes<K> - above, high -= above;
-  }
+  const auto split_next = [&]<int kCount>() {
+    Splittable<K> keys[kCount];
+    JAXOPS_UNROLL
+    for (int i = 0; i < kCount; ++i, from += kStep) std::memcpy(&keys[i], from, sizeof keys[i]);
+    JAXOPS_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const int64_t above = split<K>(keys[i], pivot, low, high);
+      low += kStep - above, high -= above;
+    }
+  };
+  const int64_t steps = count / kStep;
+  for (int64_t i = steps % kLoadedAhead; i > 0; --i) split_next.template operator()<1>();
+  for (int64_t i = steps / kLoadedAhead; i > 0; --i) split_next.template operator()<kLoadedAhead>();
   return low - to;
 }
 
@@ -121,8 +133,14 @@ bool never_above(const K* a, const K* b, int64_t count) {
 // Sorts keys that already ascend or descend, and says whether they did.
 template <class K>
 bool sort_monotone(const K* from, int64_t count, K* to) {
-  if (never_above(from, from + 1, count - 1)) return std::copy_n(from, count, to);
-  return never_above(from + 1, from, count - 1) && std::reverse_copy(from, from + count, to);
+  if (never_above(from, from + 1, count - 1)) {
+    std::copy_n(from, count, to);
+  } else if (never_above(from + 1, from, count - 1)) {
+    std::reverse_copy(from, from + count, to);
+  } else {
+    return false;
+  }
+  return true;
 }
 
 }  // namespace

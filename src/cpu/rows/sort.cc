@@ -14,8 +14,7 @@ namespace {
 // Short rows are packed this many words at a time. More would spread the cost of calls further, and
 // leave the first-level cache.
 constexpr int64_t kGroupWords = 1024;
-// A longer row is shared among tasks, which costs a copy of it. Two of these fill a thread's
-// scratch.
+// A longer row is shared among tasks, at the cost of a copy. Two of these fill a thread's scratch.
 constexpr int64_t kLongRow = 1 << 16;
 // The words in a chunk, and on average in a bucket. Two such arrays fit the second-level cache.
 constexpr int64_t kBucketWords = 1 << 15;

@@ -9,8 +9,7 @@ namespace {
 constexpr int64_t kLeastAcross = 16;
 // A shorter row spends its time on joining lanes, so those of many rows are gathered instead.
 constexpr int64_t kLeastAlong = 32;
-// How many rows that takes at a time. More would fill longer loops, and leave the first-level
-// cache.
+// How many rows that takes at a time. More make longer loops, but leave the first-level cache.
 constexpr int64_t kGatheredRows = 128;
 
 }  // namespace

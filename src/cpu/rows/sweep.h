@@ -1,8 +1,8 @@
 // How reductions and scans walk an array: once, in tiles, whichever way its rows lie.
 //
 // A strip is a few rows, and a tile is a stretch of a strip. Lanes go along each row of a tile, or,
-// where rows are strided or very short, across them. Few strips are cut into parts, for the
-// threads.
+// where rows are strided or very short, across them. If strips are too few for the threads, each
+// is cut into parts.
 #pragma once
 
 #include <span>
@@ -64,8 +64,8 @@ class Sweep {
 };
 
 // The state of each part of each row. An Op has a State, whose default is that of no elements, and
+//   static constexpr double kCost;  // Instructions per element, roughly.
 //   void absorb(const Tile&, State* of_rows) const;
-//   static void merge(State& earlier, const State& later);
 template <class Op>
 class Partials {
  public:
@@ -97,6 +97,7 @@ State* fresh_states(const Strip& strip) {
 }
 
 // A reduction's Op also has
+//   static void merge(State& earlier, const State& later);
 //   void finish(const Sweep&, const Strip&, State* of_rows) const;
 template <class Op>
 Job plan_reduction(const Sweep& sweep, const Op& op) {

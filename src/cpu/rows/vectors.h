@@ -93,13 +93,13 @@ inline constexpr auto kSetLanesLast = [] {
   return orders;
 }();
 
-// How many keys `split` takes. SSE2 has no shuffle whose order is a run-time value.
+// What `split` takes. SSE2 has no shuffle whose order is a run-time value, so there it is one key.
 #if defined(__AVX2__) || defined(__aarch64__)
 template <class K>
-inline constexpr int kSplitLanes = kLanes<K>;
+using Splittable = Vec<K>;
 #else
 template <class K>
-inline constexpr int kSplitLanes = 1;
+using Splittable = K;
 #endif
 
 // Puts a key at `low` if it is at most `pivot`, and otherwise before `high`. Returns 1 for that.
@@ -109,12 +109,12 @@ JAXOPS_INLINE int64_t split_one(K key, K pivot, K* low, K* high) {
   return key > pivot;
 }
 
-// The same for kSplitLanes keys. It may spoil that many places at each end of the gap from `low` to
-// `high`, which must be a multiple of them. Returns how many keys exceed the pivot.
+// The same for several keys. It may spoil as many places at each end of the gap from `low` to
+// `high`, which must be a multiple of their number. Returns how many exceed the pivot.
 template <class K>
-JAXOPS_INLINE int64_t split(const K* from, K pivot, K* low, K* high) {
+JAXOPS_INLINE int64_t split(Splittable<K> keys, K pivot, K* low, K* high) {
 #if defined(__AVX2__) || defined(__aarch64__)
-  const Vec<K> keys = load(from), pivots = Vec<K>{} + pivot;
+  const Vec<K> pivots = Vec<K>{} + pivot;
   const auto both_ends = [&](auto ordered, unsigned mask) {
     store(low, Vec<K>(ordered)), store(high - kLanes<K>, Vec<K>(ordered));
     return std::popcount(mask);
@@ -147,7 +147,7 @@ JAXOPS_INLINE int64_t split(const K* from, K pivot, K* low, K* high) {
   const auto& order = kSetLanesLast<kLanes<K>, sizeof(K)>[mask];
   return both_ends(vqtbl1q_u8(uint8x16_t(keys), vld1q_u8(order.data())), mask);
 #else
-  return split_one(*from, pivot, low, high);
+  return split_one(keys, pivot, low, high);
 #endif
 }
 
