@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import rows
 import scipy.spatial.distance
 from probes import assert_trees_close, kernels_in
 from table import DISTANCES, ERRORS, MAIN, OPS, bce, each
@@ -71,7 +72,7 @@ def test_the_kernels_of_distances_run(op, backend, rng):
 
 
 def test_the_table_and_the_modules_have_every_kernel():
-    covered = {k for op in OPS + DISTANCES for k in op.kernels}
+    covered = {k for op in OPS + DISTANCES for k in op.kernels} | set(rows.KERNELS)
     assert (
         covered | {"cdist_jvp_x1", "cdist_jvp_x2", "to_condensed"}
         == set(KERNELS)

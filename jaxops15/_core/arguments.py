@@ -82,6 +82,16 @@ def require_broadcastable(function: str, what: str, shapes: Mapping[str, tuple])
                 )
 
 
+def static_integer(function: str, name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"{function}: {name} must be an integer that is known while tracing, not {value!r}. "
+            "Under jit, close over it or list it in static_argnames."
+        ) from None
+
+
 def static_axes(function: str, axis: Any) -> tuple[int, ...] | None:
     """An `axis` argument in a form that `jit` can hash."""
     try:

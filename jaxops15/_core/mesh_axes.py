@@ -1,6 +1,6 @@
 """Explicit and manual mesh axes, which are part of an array's type."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -73,14 +73,18 @@ def per_batch(
     return per_shard(lambda *shards, call: function(*shards), signature, arrays, call)
 
 
-def with_whole_rows(array: Array) -> Array:
-    """Gathers the last dimension."""
-    have = jax.typeof(array).sharding
-    return (
-        jax.reshard(array, have.update(spec=jax.P(*have.spec[:-1], None)))
-        if have.spec[-1]
-        else array
-    )
+def splits(array: Array, axes: Iterable[int]) -> bool:
+    """Whether explicit mesh axes split any of these dimensions."""
+    return any(jax.typeof(array).sharding.spec[i] for i in axes)
+
+
+def gathered(array: Array, axes: Sequence[int] = (-1,)) -> Array:
+    """With these dimensions whole on every device."""
+    if not splits(array, axes):
+        return array
+    sharding, whole = jax.typeof(array).sharding, {i % array.ndim for i in axes}
+    spec = (None if i in whole else names for i, names in enumerate(sharding.spec))
+    return jax.reshard(array, sharding.update(spec=jax.P(*spec)))
 
 
 def placed_like(array: Array, wanted: Any) -> Array:

@@ -51,7 +51,7 @@ class Pairs:
         self, metric: str, transform: Callable[[Array], Array], w: Array | None, cast: bool = True
     ) -> "Pairs":
         def apply(x: Array) -> Array:
-            return transform(mesh_axes.with_whole_rows(x.astype(self.compute) if cast else x))
+            return transform(mesh_axes.gathered(x.astype(self.compute) if cast else x))
 
         x1 = apply(self.x1)
         x2 = x1 if self.x2 is self.x1 else apply(self.x2)

@@ -1,6 +1,5 @@
 """Exact nearest neighbours."""
 
-import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -57,13 +56,7 @@ def knn(
     >>> distances.ravel(), indices.ravel()
     (Array([1., 1., 4.], dtype=float32), Array([1, 0, 1], dtype=int32))
     """
-    try:
-        k = operator.index(k)
-    except TypeError:
-        raise TypeError(
-            f"knn: k must be an integer that is known while tracing, not {k!r}. Under jit, close "
-            "over it or list it in static_argnames."
-        ) from None
+    k = arguments.static_integer("knn", "k", k)
     spec, parameter = operands.split("knn", metric, p, dtype, w, V, VI)
     return _knn(spec, k, bool(exclude_self), parameter, queries, points, where, query_where)
 

@@ -143,7 +143,7 @@ def prepare(
 
     compute = arguments.compute_dtype(call.dtype)
     if parameter is not None:
-        parameter = mesh_axes.with_whole_rows(arguments.with_rank(parameter.astype(compute), rank))
+        parameter = mesh_axes.gathered(arguments.with_rank(parameter.astype(compute), rank))
         if entry.parameter != "VI":
             parameter = jnp.where(parameter < 0, jnp.nan, parameter)
     x1, *_, x2 = [arguments.with_rank(a, rank) for a in rows.values()] * 2

@@ -165,7 +165,7 @@ def _sum(
 
 def _side_by_side(dtype: Any, rank: int, *blocks: Array) -> Array:
     """Joins the last dimensions of arrays whose other dimensions broadcast."""
-    parts = [mesh_axes.with_whole_rows(arguments.with_rank(a.astype(dtype), rank)) for a in blocks]
+    parts = [mesh_axes.gathered(arguments.with_rank(a.astype(dtype), rank)) for a in blocks]
     # Unlike broadcast_to, a select also settles which mesh axes the rows are split along.
     rows = functools.reduce(jnp.logical_or, (a.any(-1, keepdims=True) for a in parts)) | True
     return jnp.concatenate([jnp.where(rows, a, 0) for a in parts], -1)

@@ -1,15 +1,14 @@
 """From any axis of any array to the rows that kernels take, and back. Checks of those arguments."""
 
 import math
-import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops15._core import arguments
+from jaxops15._core import arguments, mesh_axes
 
 
 def real_arrays(function: str, **given: Any) -> list[Array]:
@@ -18,24 +17,14 @@ def real_arrays(function: str, **given: Any) -> list[Array]:
     return list(arrays.values())
 
 
-def static_integer(function: str, name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(
-            f"{function}: {name} must be an integer that is known while tracing, not {value!r}. "
-            "Under jax.jit, list it in static_argnames."
-        ) from None
-
-
 def static_axis(function: str, axis: Any) -> int | None:
-    return None if axis is None else static_integer(function, "axis", axis)
+    return None if axis is None else arguments.static_integer(function, "axis", axis)
 
 
 def with_axis(function: str, a: Array, axis: int | None, name: str = "axis") -> tuple[Array, int]:
     """The array and a checked, non-negative axis. None stands for the flattened array."""
     if axis is None:
-        return gathered(a, range(a.ndim)).ravel(), 0
+        return mesh_axes.gathered(a, range(a.ndim)).ravel(), 0
     if not -a.ndim <= axis < a.ndim:
         remedy = f"Choose one from {-a.ndim} to {a.ndim - 1}." if a.ndim else "Give it a dimension."
         raise ValueError(
@@ -53,31 +42,18 @@ def require_countable(function: str, length: Any, dtype: Any, remedy: str) -> No
         )
 
 
-def is_split(a: Array, axes: Collection[int]) -> bool:
-    """Whether explicit mesh axes split any of these dimensions."""
-    return any(jax.typeof(a).sharding.spec[i] for i in axes)
-
-
-def gathered(a: Array, axes: Collection[int]) -> Array:
-    if not is_split(a, axes):
-        return a
-    sharding = jax.typeof(a).sharding
-    spec = (None if i in axes else names for i, names in enumerate(sharding.spec))
-    return jax.reshard(a, sharding.update(spec=jax.P(*spec)))
-
-
 def along(axis: int, function: Callable[..., Any], *arrays: Array) -> Any:
     """Calls a function from (..., n, i) to (..., k, i) on the rows along an axis.
 
     The dimensions after the axis merge into i, which copies nothing. Those that explicit mesh axes
     split cannot merge, so then the axis moves to the end.
     """
-    arrays = tuple(gathered(a, [axis]) for a in arrays)
+    arrays = tuple(mesh_axes.gathered(a, [axis]) for a in arrays)
     shape = arrays[0].shape
     trailing = range(axis + 1, len(shape))
     if len(trailing) == 1:
         return function(*arrays)
-    if any(is_split(a, trailing) for a in arrays):
+    if any(mesh_axes.splits(a, trailing) for a in arrays):
         moved = along(len(shape) - 1, function, *(jnp.moveaxis(a, axis, -1) for a in arrays))
         return jax.tree.map(lambda a: jnp.moveaxis(a, -1, axis), moved)
     after = shape[axis + 1 :]
@@ -88,7 +64,7 @@ def along(axis: int, function: Callable[..., Any], *arrays: Array) -> Any:
 def reshaped(a: Array, kept: int, rest: tuple[Any, ...]) -> Array:
     """Reshapes all but the first `kept` dimensions. Only those may be split."""
     shape = (*a.shape[:kept], *rest)
-    if not is_split(a, range(kept)):
+    if not mesh_axes.splits(a, range(kept)):
         return jax.lax.reshape(a, shape)
     sharding = jax.typeof(a).sharding
     spec = jax.P(*tuple(sharding.spec)[:kept], *(None for _ in rest))

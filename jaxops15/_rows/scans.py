@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops15._core import arguments, autodiff
+from jaxops15._core import arguments, autodiff, mesh_axes
 from jaxops15._core.signature import Call
 from jaxops15._rows import layout
 from jaxops15._rows.kernel import RowKernel, call_of
@@ -85,7 +85,7 @@ def _mean_var(a: ArrayLike, axis: tuple[int, ...] | None, ddof: float, keepdims:
     (array,) = layout.real_arrays("mean_var", a=a)
     axes = arguments.normalized_axes("mean_var", axis, array.ndim)
     dtype, _ = arguments.result_type("mean_var", array)
-    rows, leading, rest = _in_pieces(layout.gathered(_as_terms(array, dtype), axes), axes)
+    rows, leading, rest = _in_pieces(mesh_axes.gathered(_as_terms(array, dtype), axes), axes)
     results = _MEAN_VAR(rows, call=call_of(dtype, ddof=ddof))
     shaped = (layout.reshaped(result, leading, rest) for result in results)
     return tuple(jnp.expand_dims(result, axes) if keepdims else result for result in shaped)
@@ -105,7 +105,7 @@ def _in_pieces(a: Array, axes: tuple[int, ...]) -> tuple[Array, int, tuple[Any, 
     leading = min(axes, default=a.ndim)
     later = range(leading, a.ndim)
     runs = [[a.shape[i] for i in run] for _, run in itertools.groupby(later, axes.__contains__)]
-    if len(runs) > 4 or layout.is_split(a, later):
+    if len(runs) > 4 or mesh_axes.splits(a, later):
         last = tuple(range(a.ndim - len(axes), a.ndim))
         return _in_pieces(jnp.moveaxis(a, axes, last), last)
     runs += [[]] * (len(runs) % 2)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops15._core import arguments
 from jaxops15._core.signature import Call
 from jaxops15._rows import layout
 from jaxops15._rows.kernel import RowKernel, call_of, take
@@ -28,8 +29,8 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
     (Array([5., 5., 3.], dtype=float32), Array([1, 3, 2], dtype=int32))
     """
     if not jax.export.is_symbolic_dim(k):
-        k = layout.static_integer("top_k", "k", k)
-    return _top_k(operand, k, layout.static_integer("top_k", "axis", axis))
+        k = arguments.static_integer("top_k", "k", k)
+    return _top_k(operand, k, arguments.static_integer("top_k", "axis", axis))
 
 
 def argmax(a: ArrayLike, axis: int | None = None, *, keepdims: bool = False) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops15._core import arguments
 from jaxops15._core.signature import Call
 from jaxops15._rows import layout
 from jaxops15._rows.kernel import RowKernel, call_of, take
@@ -69,7 +70,7 @@ def sort_key_val(
     >>> jaxops15.sort_key_val(jnp.array([3, 1, 2]), jnp.array([0.5, 1.5, 2.5]))
     (Array([1, 2, 3], dtype=int32), Array([1.5, 2.5, 0.5], dtype=float32))
     """
-    dimension = layout.static_integer("sort_key_val", "dimension", dimension)
+    dimension = arguments.static_integer("sort_key_val", "dimension", dimension)
     return _sort_key_val(keys, values, dimension, bool(is_stable))
 
 

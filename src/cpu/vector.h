@@ -1,5 +1,5 @@
 // The widest vectors of the instruction set that this file is compiled for. All intrinsics are
-// here.
+// here, or in rows/vectors.h.
 #pragma once
 
 #include <cstring>
