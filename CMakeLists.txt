@@ -31,7 +31,7 @@ target_compile_options(settings INTERFACE
 
 # What every module shares: it turns an XLA call into a checked problem.
 file(GLOB common_sources CONFIGURE_DEPENDS src/common/*.cc)
-add_library(calls OBJECT ffi/calls.cc ${common_sources})
+add_library(calls OBJECT ffi/calls.cc ffi/custom.cc src/custom/problem.cc ${common_sources})
 target_include_directories(calls SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_link_libraries(calls PUBLIC settings)
 
@@ -65,5 +65,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(avx2 -mavx2 -mfma -mf16c ${few_registers})
   add_cpu_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
 endif()
+
+# Users' kernels are compiled against these when they are first called.
+install(DIRECTORY src/ DESTINATION jaxops15/include FILES_MATCHING PATTERN "*.h")
+install(DIRECTORY src/custom/nvrtc DESTINATION jaxops15/include/custom)
 
 include(cmake/cuda.cmake)

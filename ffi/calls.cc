@@ -76,6 +76,10 @@ int64_t XlaCall::integer(std::string_view name) const {
 std::string_view XlaCall::text(std::string_view name) const {
   return expect(attributes_.get<std::string_view>(name), "attribute ", name);
 }
+std::span<const int64_t> XlaCall::integers(std::string_view name) const {
+  const auto values = expect(attributes_.get<ffi::Span<const int64_t>>(name), "attribute ", name);
+  return {values.begin(), values.size()};
+}
 
 ffi::Error current_error(std::string_view kernel) {
   const std::string prefix = "jaxops15 " + std::string(kernel) + ": ";

@@ -21,6 +21,8 @@ class XlaCall final : Attributes {
 
   operator Call() const { return {operands_, results_, *this}; }
 
+  std::span<const int64_t> integers(std::string_view name) const;
+
  private:
   double number(std::string_view name) const override;
   int64_t integer(std::string_view name) const override;

@@ -18,6 +18,7 @@ void load_kernels(const char* path) {
   void* symbol = library ? dlsym(library, "jaxops15_plan") : nullptr;
   if (!symbol) throw nanobind::import_error(dlerror());
   plan = reinterpret_cast<decltype(&jaxops15_plan)>(symbol);
+  forget_custom_kernels();  // They were compiled for the previous instruction set.
 }
 
 // Those that this processor and its operating system support, from the slowest up.
@@ -43,16 +44,18 @@ std::unique_ptr<ffi::Ffi> bind(size_t target) {
     ffi::Future future(promise);
     try {
       check(plan != nullptr, "no kernels are loaded; import jaxops15 first");
-      if (const auto problem = make_problem(target, XlaCall(args, rets, attributes, 0))) {
+      const XlaCall call(args, rets, attributes, 0);
+      const auto problem =
+          target == kCustomTarget ? make_custom_problem(call, 0) : make_problem(target, call);
+      if (problem) {
         cpu::Job job;
         plan.load()(*problem, job);
-        run_job(std::move(job), pool, promise,
-                [target] { return current_error(target_name(target)); });
+        run_job(std::move(job), pool, promise, [target] { return current_error(name_of(target)); });
       } else {
         promise.SetAvailable();
       }
     } catch (const std::exception&) {
-      promise.SetError(current_error(target_name(target)));
+      promise.SetError(current_error(name_of(target)));
     }
     return future;
   };

@@ -4,13 +4,17 @@
 #include "calls.h"
 #include "common/check.h"
 #include "cuda/run.h"
+#include "custom.h"
 
 namespace jaxops {
 
 inline ffi::Error run_on_cuda(size_t target, CUstream_st* stream, ffi::RemainingArgs args,
                               ffi::RemainingRets rets, ffi::Dictionary attributes) {
   try {
-    const auto problem = make_problem(target, XlaCall(args, rets, attributes, 1));
+    const XlaCall call(args, rets, attributes, 1);
+    const auto problem = target == kCustomTarget
+                             ? make_custom_problem(call, cuda::current_device(stream).capability)
+                             : make_problem(target, call);
     auto scratch = rets.get<ffi::AnyBuffer>(rets.size() - 1);
     check(scratch.has_value() && (*scratch)->element_type() == ffi::U8,
           "the last result must be scratch, of dtype uint8");
@@ -20,7 +24,7 @@ inline ffi::Error run_on_cuda(size_t target, CUstream_st* stream, ffi::Remaining
     }
     return ffi::Error::Success();
   } catch (const std::exception&) {
-    return current_error(target_name(target));
+    return current_error(name_of(target));
   }
 }
 

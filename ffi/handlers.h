@@ -2,31 +2,55 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
 
 #include <utility>
 
 #include "calls.h"
+#include "custom.h"
 
 namespace jaxops {
 
-// Gives a module `handlers`, from kernel names to capsules, and `ffi_version`. XLA's handlers are
-// plain functions, so each target gets its own, around what kBind(target) makes.
+// XLA's handlers are plain functions, so each target gets its own, around what kBind(target) makes.
+template <auto kBind, size_t kTarget>
+nanobind::capsule handler_for() {
+  XLA_FFI_Handler* handler = [](XLA_FFI_CallFrame* frame) {
+    static const ffi::Ffi* bound = kBind(kTarget).release();
+    return bound->Call(frame);
+  };
+  return nanobind::capsule(reinterpret_cast<void*>(handler));
+}
+
+inline void define_custom_kernels(nanobind::module_& module) {
+  module.def("add_custom_kernel", [](const std::string& digest, int order, bool float64,
+                                     int capability, int arguments, int outputs, bool indexed,
+                                     double instructions, uintptr_t entry, uintptr_t flat) {
+    const CustomCode code{reinterpret_cast<const void*>(entry), reinterpret_cast<const void*>(flat),
+                          instructions};
+    add_custom_kernel({digest, order, float64, capability}, {arguments, outputs, indexed, code});
+  });
+  // The reference is never dropped: by the time that statics are destroyed, Python has gone.
+  module.def("set_custom_provider", [](nanobind::callable function) {
+    set_custom_provider([call = function.release()](const CustomKey& key, const std::string& name) {
+      const nanobind::gil_scoped_acquire gil;
+      return nanobind::cast<std::string>(
+          call(name, key.digest, key.order, key.float64, key.capability));
+    });
+  });
+}
+
+// Gives a module `handlers`, from kernel names to capsules, `ffi_version`, and `custom_handler`
+// with the functions that give it users' kernels.
 template <auto kBind, size_t kCount>
 void define_handlers(nanobind::module_& module) {
   nanobind::dict handlers;
-  const auto define = [&]<size_t kTarget>() {
-    XLA_FFI_Handler* handler = [](XLA_FFI_CallFrame* frame) {
-      static const ffi::Ffi* bound = kBind(kTarget).release();
-      return bound->Call(frame);
-    };
-    handlers[std::string(target_name(kTarget)).c_str()] =
-        nanobind::capsule(reinterpret_cast<void*>(handler));
-  };
   [&]<size_t... kTarget>(std::index_sequence<kTarget...>) {
-    (define.template operator()<kTarget>(), ...);
+    ((handlers[std::string(target_name(kTarget)).c_str()] = handler_for<kBind, kTarget>()), ...);
   }(std::make_index_sequence<kCount>{});
   module.attr("handlers") = handlers;
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.attr("custom_handler") = handler_for<kBind, kCustomTarget>();
+  define_custom_kernels(module);
 }
 
 }  // namespace jaxops

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 
 #include "common/portable.h"
+
+#ifndef JAXOPS_KERNELS_ONLY
+#include <span>
+#endif
 
 namespace jaxops {
 
@@ -45,6 +48,7 @@ struct Buffer {
   }
 };
 
+#ifndef JAXOPS_KERNELS_ONLY
 using Shape = std::span<const int64_t>;
 
 // The shape belongs to the caller and may not outlive the call; the elements do.
@@ -58,5 +62,6 @@ inline int64_t element_count(Shape shape) {
   for (int64_t size : shape) count *= size;
   return count;
 }
+#endif
 
 }  // namespace jaxops

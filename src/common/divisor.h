@@ -1,10 +1,13 @@
 // Division by a divisor that is fixed before a loop, as a multiplication and a shift.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
 #include "common/portable.h"
+
+#ifndef JAXOPS_KERNELS_ONLY
+#include <bit>
+#endif
 
 namespace jaxops {
 
@@ -15,10 +18,12 @@ class Divisor {
     int64_t quotient, remainder;
   };
 
+#ifndef JAXOPS_KERNELS_ONLY
   Divisor(int64_t value = 1)
       : value_(value),
         shift_(std::bit_width(uint64_t(value - 1))),
         magic_((Wide((uint64_t{1} << shift_) - value) << 64) / value + 1) {}
+#endif
 
   JAXOPS_INLINE int64_t value() const { return value_; }
 

@@ -5,34 +5,40 @@
 
 namespace jaxops {
 
-std::optional<MapProblem> map_problem(size_t op, const Call& call) {
-  MapProblem problem{};
-  problem.op = op;
-  MapOps::visit(op, [&]<class Op>(std::type_identity<Op>) {
-    problem.mean = kIsMean<Op>;
-    call.expect(Op::kArity + kIsMean<Op>);
-  });
-  const auto operands = call.operands;
+MapProblem broadcast_problem(const Call& call) {
   const Array result = call.results[0];
-  problem.compute = compute_type(operands, result);
+  MapProblem problem{};
+  problem.compute = compute_type(call.operands, result);
+  problem.result_size = element_count(result.shape);
 
   std::vector<Shape> shapes;
-  for (const Array& array : operands) {
+  for (const Array& array : call.operands) {
     problem.arrays.push_back(array.buffer);
     shapes.push_back(array.shape);
   }
   problem.arrays.push_back(result.buffer);
   shapes.push_back(result.shape);
-  const Axes axes = broadcast(shapes, std::vector<int64_t>(shapes.size(), 1));
-  check_spanned(std::span(shapes).first(operands.size()), result.shape);
-  for (size_t i = 0; problem.mean && i < axes.size(); ++i) {
-    check(result.shape[i] != 1 || operands.back().shape[i] == 1, "the count's shape ",
-          operands.back().shape, " must broadcast to the result's shape ", result.shape);
-  }
+  problem.axes = broadcast(shapes, std::vector<int64_t>(shapes.size(), 1));
+  check_spanned(std::span(shapes).first(call.operands.size()), result.shape);
+  return problem;
+}
 
-  problem.result_size = element_count(result.shape);
+std::optional<MapProblem> map_problem(size_t op, const Call& call) {
+  bool mean = false;
+  MapOps::visit(op, [&]<class Op>(std::type_identity<Op>) {
+    mean = kIsMean<Op>;
+    call.expect(Op::kArity + mean);
+  });
+  MapProblem problem = broadcast_problem(call);
+  problem.op = op, problem.mean = mean;
+
+  const Shape count = call.operands.back().shape, result = call.results[0].shape;
+  for (size_t i = 0; mean && i < result.size(); ++i) {
+    check(result[i] != 1 || count[i] == 1, "the count's shape ", count,
+          " must broadcast to the result's shape ", result);
+  }
   if (problem.result_size == 0) return std::nullopt;
-  problem.axes = collapse(axes);
+  problem.axes = collapse(problem.axes);
   return problem;
 }
 

@@ -1,4 +1,7 @@
 // What code that is shared by the CPU and CUDA back ends needs from either compiler.
+//
+// JAXOPS_KERNELS_ONLY is defined where a user's CUDA kernel is compiled. It leaves out the host's
+// part of a header, since NVRTC has no standard library beyond the stand-ins in custom/nvrtc.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +20,11 @@ template <class To, class From>
 JAXOPS_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
+#ifdef __CUDACC_RTC__
+  memcpy(&to, &from, sizeof to);
+#else
   __builtin_memcpy(static_cast<void*>(&to), &from, sizeof to);
+#endif
   return to;
 }
 

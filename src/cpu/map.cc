@@ -6,6 +6,7 @@
 #include "common/sum.h"
 #include "cpu/blocks.h"
 #include "cpu/convert.h"
+#include "cpu/map_block.h"
 #include "cpu/memory.h"
 #include "cpu/plan.h"
 #include "cpu/vector.h"
@@ -17,24 +18,20 @@ namespace {
 // Blocks per task. Fewer balance the threads better; more reuse an expanded operand for longer.
 constexpr int64_t kTaskBlocks = 32;
 
-// Element i is at data[i & mask], so a uniform operand is one vector and a mask of zero.
-template <class T>
-struct Input {
-  const T* data;
-  int64_t mask;
-};
-
-template <class T>
-using InnerLoop = void (*)(const Input<T>* inputs, int64_t count, T* out);
+// Instructions per task of a functor that is slower than memory. Fewer even out elements of
+// unequal cost; more spread the cost of starting a task.
+constexpr double kTaskInstructions = 50e3;
 
 // Vectors per step. One logarithm is a chain of dependent instructions, too long for the processor
 // to overlap with the next by itself.
 constexpr int kInterleaved = 4;
 
 template <class Op, class T>
-void inner_loop(const Input<T>* inputs, int64_t count, T* out) {
+void inner_loop(const MapBlock<T>& block) {
+  const int64_t count = block.count;
+  T* const out = block.results[0];
   Pack<Input<T>, Op::kArity> in;
-  std::copy_n(inputs, Op::kArity, in.values);
+  std::copy_n(block.inputs, Op::kArity, in.values);
   const auto evaluate = [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
     Pack<Vec<T>, Op::kArity> operands;
     JAXOPS_UNROLL
@@ -93,14 +90,25 @@ class Cursor {
         operands_(problem_.result()),
         inputs_(operands_),
         expanded_(operands_, -1),
-        runs_(static_cast<Run*>(thread_scratch((operands_ + 2) * sizeof(Run) + sizeof(Sums)))),
-        staging_(runs_[operands_].values),
-        terms_(runs_[operands_ + 1].values),
-        sums_(*new (runs_ + operands_ + 2) Sums) {}
+        others_(problem_.other_results.size()),
+        space_(*new (thread_scratch(sizeof(Space) + (operands_ + others_) * sizeof(Run))) Space),
+        runs_(reinterpret_cast<Run*>(&space_ + 1)),
+        staging_(space_.staging.values),
+        terms_(space_.terms.values),
+        sums_(space_.sums),
+        block_{inputs_.data(), 0, {}, space_.positions, problem_.selection} {}
 
   void store_block(int64_t kept) {
     move_to(kept, 0);
+    const bool in_place = result().dtype == kDTypeOf<T>;
+    for (size_t r = 0; r < others_; ++r) {
+      block_.results[r + 1] =
+          in_place ? static_cast<T*>(other_result(r).data) : runs_[operands_ + r].values;
+    }
     write_with(result(), blocks_.size(steps_), terms_, [&](T* out) { evaluate(out); });
+    for (size_t r = 0; r < others_ && !in_place; ++r) {
+      write(block_.results[r + 1], block_.count, other_result(r));
+    }
   }
 
   void sum_blocks(int64_t kept, int64_t part) {
@@ -133,6 +141,12 @@ class Cursor {
     Sum<T>& operator[](int i) { return values[i]; }
     Sum<T> values[kBlock];
   };
+  // In scratch, a run for each operand and each further result comes after this.
+  struct Space {
+    Run staging, terms;
+    Sums sums;
+    int64_t positions[kBlock];
+  };
 
   void move_to(int64_t kept, int64_t summed) {
     blocks_.locate(kept, summed, offsets_);
@@ -140,14 +154,29 @@ class Cursor {
   }
   Buffer array(size_t a) const { return problem_.arrays[a] + offsets_[a]; }
   Buffer result() const { return array(problem_.result()); }
+  Buffer other_result(size_t r) const {
+    return problem_.other_results[r] + offsets_[problem_.result()];
+  }
   int sum_count() const { return blocks_.spreads.back().extent(steps_); }
   double* partials(int64_t part) const {
     return &map_.partials[part * problem_.result_size + offsets_[problem_.result()]];
   }
 
   void evaluate(T* out) {
-    for (size_t a = 0; a < operands_ - problem_.mean; ++a) inputs_[a] = fetch(a);
-    map_.loop(inputs_.data(), blocks_.size(steps_), out);
+    for (size_t a = 0; a < problem_.arity(); ++a) inputs_[a] = fetch(a);
+    if (problem_.indexed) count_positions(problem_.arity());
+    block_.count = blocks_.size(steps_), block_.results[0] = out;
+    map_.loop(block_);
+  }
+
+  void count_positions(size_t a) {
+    const int64_t step = problem_.axes.empty() ? 0 : problem_.axes.back().strides[a];
+    const int length = blocks_.row_length(steps_), rows = blocks_.size(steps_) / length;
+    int64_t* to = space_.positions;
+    for (int r = 0; r < rows; ++r, to += length) {
+      int64_t position = offsets_[a] + blocks_.spreads[a].row_offsets[r];
+      for (int c = 0; c < length; ++c, position += step) to[c] = position;
+    }
   }
 
   Input<T> fetch(size_t a) {
@@ -159,9 +188,14 @@ class Cursor {
     const bool uniform = spread.kind == Blocks::Spread::kUniform;
     const int64_t key = offsets_[a] * (kBlock + 1) + steps_;
     if (std::exchange(expanded_[a], key) != key) {
-      uniform ? store(run, splat<Vec<T>>(read_one<T>(array(a)))) : expand(a, run);
+      uniform ? repeat(read_one<T>(array(a)), run) : expand(a, run);
     }
     return {run, uniform ? 0 : -1};
+  }
+
+  void repeat(T value, T* to) const {
+    const int copies = problem_.custom.entry ? kUniformCopies : kLanes<T>;
+    for (int c = 0; c < copies; c += kLanes<T>) store(to + c, splat<Vec<T>>(value));
   }
 
   void expand(size_t a, T* to) {
@@ -221,9 +255,12 @@ class Cursor {
   const size_t operands_;
   std::vector<Input<T>> inputs_;
   std::vector<int64_t> expanded_;  // Which share of each operand its run holds.
+  const size_t others_;
+  Space& space_;
   Run* runs_;
   T *staging_, *terms_;
   Sums& sums_;
+  MapBlock<T> block_;
   Blocks::Offsets offsets_;
   int steps_ = 0;
 };
@@ -241,7 +278,7 @@ Stage stage(std::shared_ptr<Map<T>> map, int64_t count, int64_t grain, double in
 
 // Whether the inner loop can read and write every array where it lies.
 bool needs_no_buffers(const MapProblem& problem) {
-  if (problem.sums() || problem.axes.size() != 1) return false;
+  if (problem.sums() || problem.indexed || problem.axes.size() != 1) return false;
   for (size_t a = 0; a < problem.arrays.size(); ++a) {
     if (problem.axes[0].strides[a] && problem.arrays[a].dtype != problem.compute) return false;
   }
@@ -250,19 +287,22 @@ bool needs_no_buffers(const MapProblem& problem) {
 
 template <class T>
 Job plan(const MapProblem& problem, InnerLoop<T> loop) {
-  const int joined = needs_no_buffers(problem) ? kTaskBlocks : 1;
+  const double slow = problem.custom.instructions;
+  const int task = slow ? round_up(kTaskInstructions / slow, kUniformCopies) : kTaskBlocks * kBlock;
+  const int capacity = needs_no_buffers(problem) ? task : std::min(task, kBlock);
+  const int64_t task_blocks = task / capacity;
   const auto map = std::make_shared<Map<T>>(
-      Map<T>{problem, Blocks(problem.axes, problem.arrays.size(), joined * kBlock), loop, 1, {}});
+      Map<T>{problem, Blocks(problem.axes, problem.arrays.size(), capacity), loop, 1, {}});
   const int64_t kept = map->blocks.kept_count, summed = map->blocks.summed_count;
-  // Memory or arithmetic, a vector takes about as long as 32 instructions do.
-  const double instructions = 32.0 * volume(problem.axes) / kLanes<T>;
+  // Memory or built-in arithmetic, a vector takes about as long as 32 instructions do.
+  const double instructions = (slow + 32.0 / kLanes<T>)*volume(problem.axes);
   if (!problem.sums()) {
-    return {stage(map, kept, kTaskBlocks / joined, instructions,
+    return {stage(map, kept, task_blocks, instructions,
                   [](Cursor<T>& cursor, int64_t i) { cursor.store_block(i); })};
   }
 
-  const int64_t parts = std::clamp<int64_t>(summed / kTaskBlocks, 1, ceil_div(kEnoughTasks, kept));
-  const int64_t grain = ceil_div(kTaskBlocks, std::max<int64_t>(summed, 1));
+  const int64_t parts = std::clamp<int64_t>(summed / task_blocks, 1, ceil_div(kEnoughTasks, kept));
+  const int64_t grain = ceil_div(task_blocks, std::max<int64_t>(summed, 1));
   Job job{stage(map, kept * parts, grain, instructions,
                 [=](Cursor<T>& cursor, int64_t i) { cursor.sum_blocks(i % kept, i / kept); })};
   if (parts > 1) {
@@ -278,7 +318,13 @@ Job plan(const MapProblem& problem, InnerLoop<T> loop) {
 
 Job plan_map(const MapProblem& problem) {
   Job job;
-  visit_op(problem, [&]<class Op, class T>(Op, T) { job = plan<T>(problem, inner_loop<Op, T>); });
+  if (void* entry = const_cast<void*>(problem.custom.entry)) {
+    visit_compute_type(problem.compute, [&]<class T>(T) {
+      job = plan<T>(problem, reinterpret_cast<InnerLoop<T>>(entry));
+    });
+  } else {
+    visit_op(problem, [&]<class Op, class T>(Op, T) { job = plan<T>(problem, inner_loop<Op, T>); });
+  }
   return job;
 }
 

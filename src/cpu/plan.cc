@@ -7,6 +7,7 @@ namespace {
 
 Job plan(const MapProblem& problem) {
   request_huge_pages(problem.arrays.back(), problem.result_size);
+  for (Buffer other : problem.other_results) request_huge_pages(other, problem.result_size);
   return plan_map(problem);
 }
 

@@ -1,9 +1,13 @@
-#include "cuda/map_flat.h"
-#include "cuda/map_strided.h"
+#include "cuda/map_launch.h"
+#include "ops/map_list.h"
 
 namespace jaxops::cuda {
 
 void run_map(const MapProblem& problem, const Device& device, Scratch scratch) {
+  if (problem.custom.entry) {
+    const bool flat = problem.custom.flat && is_flat(problem);
+    return (flat ? run_flat<Custom> : run_strided<Custom, float>)(problem, device, scratch);
+  }
   visit_op(problem, [&]<class Op, class T>(Op, T) {
     (is_flat(problem) ? run_flat<Op> : run_strided<Op, T>)(problem, device, scratch);
   });

@@ -1,9 +1,9 @@
 // What the two kernels for elementwise maps and their sums have in common.
 #pragma once
 
+#include "common/functor.h"
 #include "common/sum.h"
 #include "cuda/teams.h"
-#include "ops/map_list.h"
 
 namespace jaxops::cuda {
 
@@ -18,16 +18,37 @@ struct SumSlots {
   Run<double> slots[kMapThreads];
 };
 
-// The op on each element of a run of each operand.
+// The operands that a kernel has room for. The host fills in a user's kernel without knowing its
+// type, so all of those have the same room.
+template <class Op>
+inline constexpr int kSlotsOf = kIsCustom<Op> ? kMostOperands : Op::kArity;
+
 template <class Op, class T>
-JAXOPS_DEVICE Run<T> apply_to_runs(const Run<T> (&runs)[Op::kArity]) {
-  Run<T> results;
+JAXOPS_DEVICE Pack<T, kResultsOf<Op>> apply_at(const Pack<T, Op::kArity>& operands,
+                                               int64_t position, Selection selection) {
+  if constexpr (kIsCustom<Op>) {
+    return Op::apply(operands, position, selection);
+  } else {
+    return {apply<Op>(operands)};
+  }
+}
+
+// The op on each element of a run of each operand. A user's functor sees only the `count` that
+// exist, since on the zeros after them its loops might never end.
+template <class Op, class T>
+JAXOPS_DEVICE Pack<Run<T>, kResultsOf<Op>> apply_to_runs(const Run<T> (&runs)[Op::kArity],
+                                                         Selection selection, int count = kRun,
+                                                         int64_t position = 0, int64_t step = 0) {
+  Pack<Run<T>, kResultsOf<Op>> results{};
   JAXOPS_UNROLL
   for (int e = 0; e < kRun; ++e) {
+    if (kIsCustom<Op> && e >= count) break;
     Pack<T, Op::kArity> operands;
     JAXOPS_UNROLL
     for (int a = 0; a < Op::kArity; ++a) operands[a] = runs[a][e];
-    results[e] = apply<Op>(operands);
+    const auto values = apply_at<Op>(operands, position + e * step, selection);
+    JAXOPS_UNROLL
+    for (int r = 0; r < kResultsOf<Op>; ++r) results[r][e] = values[r];
   }
   return results;
 }

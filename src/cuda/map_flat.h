@@ -6,15 +6,6 @@
 
 namespace jaxops::cuda {
 
-inline bool is_flat(const MapProblem& problem) {
-  if (problem.compute != DType::kFloat32 || problem.axes.size() != 1) return false;
-  const Axis& axis = problem.axes[0];
-  for (size_t a = 0; a < problem.arrays.size(); ++a) {
-    if (axis.strides[a] && !is_aligned<Run<float>>(problem.arrays[a].data)) return false;
-  }
-  return axis.size > 0 && (!problem.sums() || problem.result_size == 1);
-}
-
 // A warp takes a strip at a time, two runs to a lane. The first block takes what is left over.
 inline constexpr int kStrip = 2 * kRun * kWarp;
 
@@ -28,14 +19,15 @@ struct FlatMap {
                                                    : kArity == 4 ? 6
                                                                  : 5;
 
-  Buffer inputs[kArity + 1];  // The last is a mean's count.
-  bool uniform[kArity + 1];
+  Buffer inputs[kSlotsOf<Op> + 1];  // After the operands comes a mean's count.
+  bool uniform[kSlotsOf<Op> + 1];
   Buffer result;  // A float64 per block, if a sum has several.
   bool sums, mean;
   // With no float32 among the arrays, a lane's runs are adjacent and move in one access. Otherwise
   // they are half a strip apart, so that each access of the warp is contiguous.
   bool narrow;
   int64_t size, span;  // In elements; the span is per block.
+  Selection selection;
 
   JAXOPS_DEVICE void operator()(Shared& shared) const {
     const int64_t whole = size / kStrip * kStrip, begin = block_index() * span;
@@ -64,7 +56,8 @@ struct FlatMap {
         runs[0][a] = decode<float>(bit_cast<Raw<float>>(runs[0][a]), inputs[a].dtype);
         runs[1][a] = decode<float>(bit_cast<Raw<float>>(runs[1][a]), inputs[a].dtype);
       }
-      const Run<float> first = apply_to_runs<Op>(runs[0]), second = apply_to_runs<Op>(runs[1]);
+      const Run<float> first = apply_to_runs<Op>(runs[0], selection)[0];
+      const Run<float> second = apply_to_runs<Op>(runs[1], selection)[0];
       if (sums) {
         JAXOPS_UNROLL
         for (int e = 0; e < kRun; ++e) sum.add(double{first[e]} + second[e]);
@@ -78,7 +71,7 @@ struct FlatMap {
       Pack<float, kArity> operands;
       JAXOPS_UNROLL
       for (int a = 0; a < kArity; ++a) operands[a] = read_one<float>(inputs[a], uniform[a] ? 0 : i);
-      const float value = apply<Op>(operands);
+      const float value = apply_at<Op>(operands, 0, selection)[0];
       sums ? sum.add(value) : write(result, i, Run<float>{value}, 1);
     }
     if (!sums) return;
@@ -128,31 +121,5 @@ struct FlatMap {
     store(to, both[0]), store(to + kWarp, both[1]);
   }
 };
-
-template <class Op>
-void run_flat(const MapProblem& problem, const Device& device, Scratch scratch) {
-  const Axis& axis = problem.axes[0];
-  FlatMap<Op> kernel{{},        {}, problem.arrays.back(), problem.sums(), problem.mean, true,
-                     axis.size, 0};
-  for (size_t a = 0; a < problem.arrays.size(); ++a) {
-    if (a < problem.result())
-      kernel.inputs[a] = problem.arrays[a], kernel.uniform[a] = !axis.strides[a];
-    kernel.narrow &= !axis.strides[a] || problem.arrays[a].dtype != DType::kFloat32;
-  }
-
-  constexpr int64_t kStep = FlatMap<Op>::kThreads * 2 * kRun,
-                    kLongest = kMapThreads * kRunsPerThread * kRun;
-  const int64_t wanted = device.multiprocessors * kBlocksPerMultiprocessor;
-  const int64_t parts =
-      kernel.sums ? part_count(1, wanted, axis.size / kLongest, scratch.room_for<double>())
-                  : std::max(wanted, ceil_div(axis.size, kLongest));
-  kernel.span = round_up(ceil_div(axis.size, parts), kStep);
-  const int64_t blocks = ceil_div(axis.size, kernel.span);
-
-  const bool staged = kernel.sums && blocks > 1;
-  if (staged) kernel.result = {scratch.take<double>(blocks), DType::kFloat64};
-  launch(device, blocks, kernel);
-  if (staged) sum_parts(kernel.result, blocks, problem.arrays.back(), 1, device);
-}
 
 }  // namespace jaxops::cuda

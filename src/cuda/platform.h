@@ -7,14 +7,18 @@
 //   operator()(Shared&)     what each thread runs
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <cstdint>
-#include <stdexcept>
 #include <type_traits>
 
 #include "common/portable.h"
+
+#ifndef JAXOPS_KERNELS_ONLY
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+
 #include "cuda/run.h"
+#endif
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 #error "jaxops15 needs sm_80 or later"
@@ -25,8 +29,22 @@
 #define JAXOPS_COLD inline __device__ __noinline__
 #define JAXOPS_NO_UNROLL _Pragma("unroll 1")
 
+// A kernel that is compiled at run time, and looked up by its name.
+#define JAXOPS_EXPORT_KERNEL(name, Kernel)                                          \
+  extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident) \
+      name(const __grid_constant__ Kernel kernel) {                                 \
+    jaxops::cuda::run_thread(kernel);                                               \
+  }
+
 namespace jaxops::cuda {
 
+template <class Kernel>
+JAXOPS_DEVICE void run_thread(const Kernel& kernel) {
+  extern __shared__ __align__(128) char shared[];
+  kernel(*reinterpret_cast<typename Kernel::Shared*>(shared));
+}
+
+#ifndef JAXOPS_KERNELS_ONLY
 inline void require(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
@@ -46,25 +64,33 @@ inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProc
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident)
     entry(const __grid_constant__ Kernel kernel) {
-  extern __shared__ __align__(128) char shared[];
-  kernel(*reinterpret_cast<typename Kernel::Shared*>(shared));
+  run_thread(kernel);
+}
+
+// Launches an exported kernel, given as a cudaKernel_t, whose members are laid out like Kernel's.
+template <class Kernel>
+void launch_exported(const void* exported, const Device& device, int64_t blocks,
+                     const Kernel& kernel, size_t shared_bytes = sizeof(typename Kernel::Shared)) {
+  static_assert(std::is_trivially_copyable_v<Kernel> && sizeof(Kernel) <= 4096);
+  if (blocks > INT32_MAX) require(cudaErrorInvalidConfiguration);
+  void* arguments[] = {const_cast<Kernel*>(&kernel)};
+  require(cudaLaunchKernel(exported, dim3(blocks), dim3(Kernel::kThreads), arguments, shared_bytes,
+                           device.stream));
 }
 
 // A kernel that will not touch the end of its shared memory may ask for less.
 template <class Kernel>
 void launch(const Device& device, int64_t blocks, const Kernel& kernel,
             size_t shared_bytes = sizeof(typename Kernel::Shared)) {
-  static_assert(std::is_trivially_copyable_v<Kernel> && sizeof(Kernel) <= 4096);
-  if (blocks > INT32_MAX) require(cudaErrorInvalidConfiguration);
   // The limit belongs to one GPU, so it is set on every launch, and always to the same value.
   if (shared_bytes > 48 << 10) {
     require(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  sizeof(typename Kernel::Shared)));
   }
-  void* arguments[] = {const_cast<Kernel*>(&kernel)};
-  require(cudaLaunchKernel(entry<Kernel>, dim3(blocks), dim3(Kernel::kThreads), arguments,
-                           shared_bytes, device.stream));
+  launch_exported(reinterpret_cast<const void*>(entry<Kernel>), device, blocks, kernel,
+                  shared_bytes);
 }
+#endif
 
 JAXOPS_DEVICE int thread_index() { return threadIdx.x; }
 JAXOPS_DEVICE int64_t block_index() { return blockIdx.x; }

@@ -1,10 +1,12 @@
 // Threads that share one reduction. Their order is fixed, and so is every rounding.
 #pragma once
 
+#include "cuda/elements.h"
+
+#ifndef JAXOPS_KERNELS_ONLY
 #include <algorithm>
 #include <bit>
-
-#include "cuda/elements.h"
+#endif
 
 namespace jaxops::cuda {
 
@@ -12,6 +14,7 @@ inline constexpr int kWarp = 32;
 
 struct NoShared {};
 
+#ifndef JAXOPS_KERNELS_ONLY
 // The least power of two that is at least `count`, but no more than `most`.
 inline int team_for(int64_t count, int most) {
   return std::bit_ceil(uint64_t(std::clamp<int64_t>(count, 1, most)));
@@ -22,6 +25,7 @@ inline int team_for(int64_t count, int most) {
 inline int64_t part_count(int64_t blocks, int64_t wanted, int64_t worthwhile, int64_t room) {
   return std::max<int64_t>(std::min({wanted / blocks, worthwhile, room}), 1);
 }
+#endif
 
 // The value of lane ^ step. All `together` adjacent lanes must call it; a whole warp is fastest.
 template <class T>

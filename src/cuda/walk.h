@@ -1,12 +1,15 @@
 // A broadcast plan in the form that a kernel takes as an argument.
 #pragma once
 
+#include "common/divisor.h"
+#include "cuda/platform.h"
+
+#ifndef JAXOPS_KERNELS_ONLY
 #include <algorithm>
 
 #include "common/broadcast.h"
 #include "common/check.h"
-#include "common/divisor.h"
-#include "cuda/platform.h"
+#endif
 
 namespace jaxops::cuda {
 
@@ -15,6 +18,7 @@ class Walk {
  public:
   using Offsets = Pack<int64_t, kArrays>;
 
+#ifndef JAXOPS_KERNELS_ONLY
   // No axis may be empty.
   explicit Walk(const Axes& axes) : divisions_(std::max<int>(axes.size(), 1) - 1) {
     check(axes.size() <= kMostAxes, "operands that broadcast in ", axes.size(),
@@ -24,6 +28,7 @@ class Walk {
       std::copy_n(axes[i].strides.begin(), kArrays, steps_[i].strides.values);
     }
   }
+#endif
 
   // Each array's offset at a position that is counted in row-major order. The outermost axis needs
   // no division, so contiguous arrays need none at all.
@@ -36,9 +41,6 @@ class Walk {
   }
 
  private:
-  // A kernel's arguments must fit in 4 KiB. More collapsed axes take over 2^32 positions.
-  static constexpr size_t kMostAxes = 32;
-
   struct Step {
     Divisor size;
     Offsets strides{};
@@ -49,10 +51,14 @@ class Walk {
     }
   };
 
+  // A kernel's arguments must fit in 4 KiB. More than 32 collapsed axes take over 2^32 positions.
+  static constexpr size_t kRoom = 3328 / sizeof(Step), kMostAxes = kRoom < 32 ? kRoom : 32;
+
   int divisions_;
   Step steps_[kMostAxes];
 };
 
+#ifndef JAXOPS_KERNELS_ONLY
 // The axes that a result keeps and then those that it sums over, so that each sum's terms have
 // consecutive positions. An empty sum has no axes.
 inline Axes sums_last(const Partition& parts) {
@@ -60,5 +66,6 @@ inline Axes sums_last(const Partition& parts) {
   if (volume(parts.summed) > 0) axes.insert(axes.end(), parts.summed.begin(), parts.summed.end());
   return axes;
 }
+#endif
 
 }  // namespace jaxops::cuda

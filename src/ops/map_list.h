@@ -2,8 +2,8 @@
 #pragma once
 
 #include <type_traits>
-#include <utility>
 
+#include "common/functor.h"
 #include "common/list.h"
 #include "common/map_problem.h"
 #include "ops/bce.h"
@@ -13,21 +13,6 @@ namespace jaxops {
 
 using MapOps = List<Atanh, AtanhGrad, Reciprocal, ReciprocalGrad, Addcmul, AddcmulGrad, Identity,
                     Bce, BceMean, BceGradInput, BceGradTarget, BceGradWeight, BceGradPosWeight>;
-
-template <class Op>
-inline constexpr bool kIsMean = requires { Op::kMean; };
-
-namespace internal {
-template <class Op, class V, size_t... kIndexes>
-JAXOPS_INLINE V apply(const Pack<V, Op::kArity>& operands, std::index_sequence<kIndexes...>) {
-  return Op::apply(operands[kIndexes]...);
-}
-}  // namespace internal
-
-template <class Op, class V>
-JAXOPS_INLINE V apply(const Pack<V, Op::kArity>& operands) {
-  return internal::apply<Op>(operands, std::make_index_sequence<Op::kArity>{});
-}
 
 // Calls visitor(Op{}, T{}) with a problem's functor and compute type.
 template <class Visitor>

@@ -122,6 +122,8 @@ std::string demangle(const char* name) {
 
 }  // namespace
 
+Machine machine;
+
 void run_grid(const char* mangled_name, int64_t blocks, int threads, size_t shared_bytes,
               const std::function<void()>& body) {
   if (machine.launches.size() == kMostLaunches) machine.launches.clear();

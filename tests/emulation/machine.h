@@ -10,9 +10,12 @@
 #include <string>
 #include <vector>
 
+// Users' kernels are libraries of their own, which link to this module for what has this mark.
+#define JAXOPS_EXPORTED __attribute__((visibility("default")))
+
 namespace jaxops::emulation {
 
-struct Launch {
+struct JAXOPS_EXPORTED Launch {
   std::string kernel;
   int64_t blocks = 0;
   // How often a block passed a barrier, and a warp multiplied on tensor cores. A kernel that
@@ -21,7 +24,7 @@ struct Launch {
 };
 
 // Whoever reads or changes the machine, or launches on it, holds its mutex.
-struct Machine {
+struct JAXOPS_EXPORTED Machine {
   std::mutex mutex;
   int capability = 90;
   int multiprocessors = 1;  // So that small arrays take the paths that large ones take on a GPU.
@@ -34,7 +37,7 @@ struct Machine {
   int64_t block = 0;
   std::span<char> shared;
 };
-inline Machine machine;
+JAXOPS_EXPORTED extern Machine machine;
 
 // Calls body() as each thread of each block. Throws std::runtime_error for what a GPU would refuse.
 void run_grid(const char* mangled_name, int64_t blocks, int threads, size_t shared_bytes,
@@ -45,7 +48,7 @@ void run_grid(const char* mangled_name, int64_t blocks, int threads, size_t shar
 // Abandons the launch.
 [[noreturn]] void fail(const char* reason);
 
-void check_access(const void* address, size_t size, size_t alignment);
+JAXOPS_EXPORTED void check_access(const void* address, size_t size, size_t alignment);
 char* shared_bytes_at(uint32_t address);  // 16 of them.
 
 // Waits for `size` adjacent threads, or the whole block for a size of 0, to come here with the same

@@ -8,8 +8,11 @@
 #include <typeinfo>
 
 #include "common/portable.h"
-#include "cuda/run.h"
 #include "machine.h"
+
+#ifndef JAXOPS_KERNELS_ONLY
+#include "cuda/run.h"
+#endif
 
 #define JAXOPS_DEVICE inline
 #define JAXOPS_COLD inline __attribute__((cold))
@@ -18,10 +21,21 @@
 #undef JAXOPS_UNROLL
 #define JAXOPS_UNROLL
 
+#define JAXOPS_EXPORT_KERNEL(name, Kernel)                         \
+  extern "C" JAXOPS_EXPORTED void name(const void* kernel) {       \
+    jaxops::cuda::run_thread(*static_cast<const Kernel*>(kernel)); \
+  }
+
 namespace jaxops::cuda {
 
 using emulation::machine;
 
+template <class Kernel>
+void run_thread(const Kernel& kernel) {
+  kernel(*reinterpret_cast<typename Kernel::Shared*>(machine.shared.data()));
+}
+
+#ifndef JAXOPS_KERNELS_ONLY
 inline int compute_capability() { return machine.capability; }
 inline int multiprocessor_count() { return machine.multiprocessors; }
 
@@ -29,15 +43,23 @@ template <class Kernel>
 void launch(const Device&, int64_t blocks, const Kernel& kernel,
             size_t shared_bytes = sizeof(typename Kernel::Shared)) {
   static_assert(std::is_trivially_copyable_v<Kernel> && sizeof(Kernel) <= 4096);
-  emulation::run_grid(typeid(Kernel).name(), blocks, Kernel::kThreads, shared_bytes, [&] {
-    kernel(*reinterpret_cast<typename Kernel::Shared*>(machine.shared.data()));
-  });
+  emulation::run_grid(typeid(Kernel).name(), blocks, Kernel::kThreads, shared_bytes,
+                      [&] { run_thread(kernel); });
 }
+
+template <class Kernel>
+void launch_exported(const void* exported, const Device&, int64_t blocks, const Kernel& kernel) {
+  static_assert(std::is_trivially_copyable_v<Kernel> && sizeof(Kernel) <= 4096);
+  const auto thread = reinterpret_cast<void (*)(const void*)>(const_cast<void*>(exported));
+  emulation::run_grid(typeid(Kernel).name(), blocks, Kernel::kThreads,
+                      sizeof(typename Kernel::Shared), [&] { thread(&kernel); });
+}
+#endif
 
 inline int thread_index() { return machine.thread; }
 inline int64_t block_index() { return machine.block; }
 
-void sync_block();
+JAXOPS_EXPORTED void sync_block();
 bool any_in_block(bool condition);
 uint32_t ballot(bool condition);
 uint64_t shuffle_bits(uint64_t bits, int member, int size);
@@ -63,9 +85,9 @@ void store(V* to, V value) {
 }
 inline void atomic_add(int* to, int value) { store(to, load(to) + value); }
 
-float from_float16(uint16_t bits);
-uint32_t to_float16s(float first, float second);
-uint32_t to_bfloat16s(float first, float second);
+JAXOPS_EXPORTED float from_float16(uint16_t bits);
+JAXOPS_EXPORTED uint32_t to_float16s(float first, float second);
+JAXOPS_EXPORTED uint32_t to_bfloat16s(float first, float second);
 float approximate_sqrt(float value);
 float approximate_rsqrt(float value);
 float approximate_exp2(float value);
