@@ -1,6 +1,7 @@
 """Lowering rules. Partitioning happens here, after vmap and autodiff, so neither knows of it."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,14 +11,22 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jaxops15._core import auto_axes, mesh_axes, native
-from jaxops15._core.signature import Call
+from jaxops15._core.signature import Call, Signature
 
 if TYPE_CHECKING:
     from jaxops15._core.kernel import Kernel
 
 Scratch = Callable[[Sequence[Any], Call], Any]
 
-_ATTRIBUTE_TYPES: dict[type, type] = {float: np.float64, int: np.int64, bool: np.int64}
+# Adapts operands and call to being shared out, given the number of parts of each batch dimension.
+Cut = Callable[[Sequence[Any], Call, Sequence[int]], tuple[Sequence[Any], Call]]
+
+_ATTRIBUTE_TYPES: dict[type, Callable[[Any], Any]] = {
+    float: np.float64,
+    int: np.int64,
+    bool: np.int64,
+    tuple: functools.partial(np.array, dtype=np.int64),
+}
 
 
 def register(kernel: "Kernel") -> None:
@@ -41,20 +50,38 @@ def lower_native(
     *operands: Any,
     call: Call,
     block_rank: int | None = None,
+    cut: Cut | None = None,
 ) -> Any:
     """A custom call on each device's share. `block_rank` is set once operands are in blocks."""
+    signature, types = kernel.signature, ctx.avals_in
+
+    def per_shard(*args: Any) -> Any:
+        local = cut(args, call, _shard_counts(signature, types, call)) if cut else (args, call)
+        return mesh_axes.per_shard(kernel, signature, *local)
+
+    def per_block(*args: Any) -> Any:
+        counts = auto_axes._block_counts(signature, args, call, devices)
+        parts = [counts.get(i, 1) for i in range(signature.batch_rank(args))]
+        local = cut(args, call, parts) if cut else (args, call)
+        return auto_axes.per_block(kernel.primitive.bind, signature, *local, devices)
+
     if block_rank is not None:
         return _custom_call(kernel, target, scratch, ctx, operands, call, block_rank)
-    if mesh_axes.is_split(ctx.avals_in):
-        return _inline(
-            lambda *args: mesh_axes.per_shard(kernel, kernel.signature, args, call), ctx, operands
-        )
+    if mesh_axes.is_split(types):
+        return _inline(per_shard, ctx, operands)
     if (devices := auto_axes.device_count(ctx.module_context.axis_context)) > 1:
-        bind, signature = kernel.primitive.bind, kernel.signature
-        return _inline(
-            lambda *args: auto_axes.per_block(bind, signature, args, call, devices), ctx, operands
-        )
+        return _inline(per_block, ctx, operands)
     return _custom_call(kernel, target, scratch, ctx, operands, call, 0)
+
+
+def _shard_counts(signature: Signature, types: Sequence[Any], call: Call) -> list[int]:
+    """Into how many parts explicit mesh axes cut each batch dimension."""
+    unsummed = signature.result_types(types, call.but(sum_axes=()))[0]
+    sharding = mesh_axes.result_sharding(signature, types, unsummed)
+    return [
+        math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[i]))
+        for i in range(signature.batch_rank(types))
+    ]
 
 
 def _lower_cuda(kernel: "Kernel", ctx: Any, *operands: Any, **params: Any) -> Any:

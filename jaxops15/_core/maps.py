@@ -37,11 +37,14 @@ def map_kernel(
         total = formula(*jnp.broadcast_arrays(*operands)[:arity]).sum(sum_axes, keepdims=True)
         return total / operands[-1] if mean else total
 
-    def scratch(operands: Sequence[Any], call: Call) -> Any:
-        terms = math.prod(signature.sizes(operands).values()) if call.sum_axes else 0
-        return 8 * jax.core.min_dim(terms // _TERMS_PER_PARTIAL_SUM, _MOST_PARTIAL_SUMS)
+    return kind(name, signature, reference, cuda_scratch=map_scratch)
 
-    return kind(name, signature, reference, cuda_scratch=scratch)
+
+def map_scratch(operands: Sequence[Any], call: Call) -> Any:
+    """The bytes that a map would like on CUDA."""
+    sizes = Signature("," * (len(operands) - 1) + "->").sizes(operands)
+    terms = math.prod(sizes.values()) if call.sum_axes else 0
+    return 8 * jax.core.min_dim(terms // _TERMS_PER_PARTIAL_SUM, _MOST_PARTIAL_SUMS)
 
 
 def derivative_kernel(

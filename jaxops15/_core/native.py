@@ -9,6 +9,9 @@ from types import ModuleType
 
 import jax
 
+# The one target of all users' kernels, whose handler each module has beside its `handlers`.
+CUSTOM = "elementwise"
+
 
 def target(kernel: str) -> str:
     """The custom-call target of a kernel.
@@ -54,7 +57,7 @@ def _import(name: str) -> ModuleType:
 
 
 def _register(module: ModuleType, platform: str) -> None:
-    for kernel, handler in module.handlers.items():
+    for kernel, handler in {**module.handlers, CUSTOM: module.custom_handler}.items():
         jax.ffi.register_ffi_target(target(kernel), handler, platform=platform)
 
 
@@ -83,6 +86,6 @@ instruction_set: str
 use_instruction_set(os.environ.get("JAXOPS15_CPU_ISA") or INSTRUCTION_SETS[-1])
 
 _register(cpu, "cpu")
-for _kernel in cpu.handlers:
+for _kernel in (*cpu.handlers, CUSTOM):
     jax.ffi.register_ffi_target_as_batch_partitionable(target(_kernel))
 CUDA_ABSENT_REASON = _load_cuda()

@@ -1,0 +1,179 @@
+"""The system's C++ compiler and NVRTC. Each turns a translation unit into code, and loads that."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import pathlib
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from jaxops15._core import native
+from jaxops15._custom import cache
+
+# The same as in CMakeLists.txt.
+_INSTRUCTION_SETS = {
+    "baseline": [],
+    "avx2": ["-mavx2", "-mfma", "-mf16c"],
+    "avx512": ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c"],
+}
+
+# No flag changes a value. With contraction off, a derivative takes the same steps as the value.
+# Without errno and traps to preserve, the compiler can vectorise square roots and branches.
+_CPU_FLAGS = [
+    *("-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    *("-fno-strict-aliasing", "-fno-exceptions", "-fvisibility=hidden", "-fPIC", "-shared"),
+    *("-Werror=return-type", "-Wfatal-errors", "-fdiagnostics-color=never"),
+    *["-Wl,--no-undefined"] * (sys.platform == "linux"),
+]
+# Diagnostics 117 and 940 are about a missing return value.
+_NVRTC_FLAGS = ["-std=c++20", "--fmad=false", "-default-device", "-device-int128"]
+_NVRTC_FLAGS += ["--diag-error=117,940"]
+
+
+class Rejected(Exception):
+    """The compiler found fault with a text. The argument is its log."""
+
+
+class Compiler(Protocol):
+    name: str
+    identity: Any  # JSON for all that decides the code, besides the text and our headers.
+
+    def compile(self, text: str) -> bytes: ...
+
+    def load(self, code: bytes, symbols: Sequence[str]) -> list[int]:
+        """The handles of some functions in the code, which stays loaded for good."""
+
+
+@functools.cache
+def include_folder() -> pathlib.Path:
+    """Our headers: those that were installed with the compiled modules, or else a checkout's."""
+    installed = pathlib.Path(str(native.cpu.__file__)).with_name("include")
+    for folder in (installed, pathlib.Path(__file__).parents[2] / "src"):
+        if (folder / "custom/cpu.h").exists():
+            return folder
+    raise RuntimeError(f"jaxops15's headers are missing from {installed}. Reinstall it.")
+
+
+@functools.cache
+def headers_digest() -> str:
+    files = sorted(p for p in include_folder().rglob("*") if p.is_file())
+    return hashlib.sha256(b"".join(p.read_bytes() for p in files)).hexdigest()
+
+
+class SystemCompiler:
+    """The one that CXX names, or else the first that is found. `flags` come after the text."""
+
+    def __init__(self, flags: Sequence[str]) -> None:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+        candidates = chosen[:1] or ["c++", "g++", "clang++"]
+        path = next(filter(None, map(shutil.which, candidates)), None)
+        if path is None:
+            raise RuntimeError(
+                "jaxops15.elementwise needs a C++20 compiler, but "
+                + (f"CXX names {chosen[0]!r}, which is no program" if chosen else "PATH has none")
+                + ". Install g++ or clang++, or set CXX to the path of one."
+            )
+        self.name = pathlib.Path(path).name
+        self._command = [path, *chosen[1:], *_CPU_FLAGS, "-xc++", "-", "-xnone", *flags]
+        # An upgrade changes the file. Asking for the version would cost a warm start a process.
+        programs = [os.stat(found) for found in map(shutil.which, [path, *chosen[1:]]) if found]
+        stamps = [(status.st_size, status.st_mtime_ns) for status in programs]
+        self.identity = [self._command, stamps, platform.machine(), platform.libc_ver()]
+
+    def compile(self, text: str) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            library = pathlib.Path(folder, "kernel.so")
+            run = subprocess.run(
+                [*self._command, f"-I{include_folder()}", "-o", library],
+                input=text,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                env={**os.environ, "LC_ALL": "C"},
+            )
+            if run.returncode or not library.exists():
+                raise Rejected(run.stderr)
+            return library.read_bytes()
+
+    def load(self, code: bytes, symbols: Sequence[str]) -> list[int]:
+        # A private copy, since damage to a file that is mapped would crash the process. Either of
+        # the two folders may be read-only, or forbid running code.
+        for folder in (None, cache.folder):
+            try:
+                with tempfile.TemporaryDirectory(dir=folder and folder()) as private:
+                    path = pathlib.Path(private, "kernel.so")
+                    path.write_bytes(code)
+                    library = ctypes.CDLL(str(path))
+                return [ctypes.cast(library[s], ctypes.c_void_p).value or 0 for s in symbols]
+            except OSError as error:
+                failure = error
+        raise RuntimeError(
+            f"jaxops15 cannot load what {self.name} compiled: {failure}. Set CXX to a compiler for "
+            "this machine, and TMPDIR to a folder that may hold programs."
+        )
+
+
+def for_cpu(instruction_set: str) -> SystemCompiler:
+    return SystemCompiler(_INSTRUCTION_SETS[instruction_set])
+
+
+class Nvrtc:
+    """For GPUs of one compute capability, such as 90. Only loading needs a driver."""
+
+    name = "NVRTC"
+
+    def __init__(self, capability: int) -> None:
+        try:
+            from cuda.bindings import nvrtc
+
+            version = _succeeded(nvrtc.nvrtcVersion())
+        except (ImportError, RuntimeError) as error:
+            raise RuntimeError(
+                f"jaxops15.elementwise needs NVRTC on a GPU, but cannot load it ({error}). "
+                'Run pip install "jaxops15[nvrtc]".'
+            ) from None
+        self._nvrtc = nvrtc
+        self._flags = [*_NVRTC_FLAGS, f"-arch=sm_{capability}"]
+        self.identity = [self.name, version, self._flags]
+
+    def compile(self, text: str) -> bytes:
+        nvrtc, headers = self._nvrtc, include_folder()
+        flags = [*self._flags, f"-I{headers}", f"-I{headers / 'custom/nvrtc'}"]
+        (program,) = _succeeded(nvrtc.nvrtcCreateProgram(text.encode(), b"jaxops15", 0, [], []))
+
+        def read(get_size: Any, get: Any) -> bytes:
+            buffer = bytearray(*_succeeded(get_size(program)))
+            _succeeded(get(program, buffer))
+            return bytes(buffer)
+
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [*map(os.fsencode, flags)])
+            if status:
+                log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+                raise Rejected(log.rstrip(b"\0").decode(errors="replace") or status.name)
+            return read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    def load(self, code: bytes, symbols: Sequence[str]) -> list[int]:
+        from cuda.bindings import driver
+
+        # Unlike a module, a library belongs to no context, so its kernels serve every GPU.
+        _succeeded(driver.cuInit(0))
+        (library,) = _succeeded(driver.cuLibraryLoadData(code, [], [], 0, [], [], 0))
+        return [int(*_succeeded(driver.cuLibraryGetKernel(library, s.encode()))) for s in symbols]
+
+
+def _succeeded(returned: Sequence[Any]) -> Sequence[Any]:
+    """The results of a call to NVIDIA's bindings, which return a status first."""
+    status, *results = returned
+    if status:
+        raise RuntimeError(f"CUDA answered {status.name}")
+    return results
