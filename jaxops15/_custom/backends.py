@@ -7,12 +7,13 @@ from types import ModuleType
 
 import jax
 
-from jaxops15._core import lowering, maps, native
+from jaxops15._core import maps, native
 from jaxops15._custom import cache, compilers
 from jaxops15._custom.definition import DEFINITIONS
 from jaxops15._custom.program import Program
 
 TARGET = native.target(native.CUSTOM)
+SCRATCH = {"cuda": maps.map_scratch}
 
 
 def build(program: Program, platform: str, compiler: compilers.Compiler) -> bytes:
@@ -50,7 +51,7 @@ class Backend:
         target: str = TARGET,
     ) -> None:
         self.target = target
-        self.scratch: lowering.Scratch | None = maps.map_scratch if platform == "cuda" else None
+        self.scratch = SCRATCH.get(platform)
         self._module, self._platform = module, platform
         self._compiler, self._capabilities = compiler, capabilities
         self._loaded: dict[tuple, list[int]] = {}

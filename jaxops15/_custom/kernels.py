@@ -5,6 +5,7 @@ and gives u df/dx_i for the attribute's `output`; with wrt = (i, j), it gives u 
 Those are diagonal and linear in each seed, so they are their own transposes, and serve both modes.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -15,12 +16,12 @@ import numpy as np
 from jax import Array
 from jax.interpreters import ad, mlir
 
-from jaxops15._core import autodiff, lowering, maps, mesh_axes, native
+from jaxops15._core import autodiff, lowering, mesh_axes, native
 from jaxops15._core.arguments import rounded
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Signature
 from jaxops15._custom import positions
-from jaxops15._custom.backends import BACKENDS, TARGET
+from jaxops15._custom.backends import BACKENDS, SCRATCH, TARGET
 from jaxops15._custom.definition import DEFINITIONS, Definition
 from jaxops15._custom.program import Program
 
@@ -65,9 +66,10 @@ class _CustomKernel(Kernel):
         return super()._batch(operands, axes, call)
 
     def _lower(self, platform: str, ctx: Any, *operands: Any, call: Call, **params: Any) -> Any:
-        definition, attributes = _definition(call), dict(call.attributes)
+        attributes = dict(call.attributes)
+        definition = dataclasses.replace(_definition(call), name=attributes["name"])
         if ctx.module_context.lowering_parameters.for_export:  # It is compiled where it runs.
-            target, scratch = TARGET, maps.map_scratch if platform == "cuda" else None
+            target, scratch = TARGET, SCRATCH.get(platform)
         elif backend := BACKENDS.get(platform):
             backend.prepare(Program(definition, len(attributes["wrt"]), call.dtype == np.float64))
             target, scratch = backend.target, backend.scratch

@@ -26,7 +26,7 @@ def origin(rank: int, dtype: Any) -> list[Array]:
 
 
 def cut(operands: Sequence[Array], call: Call, counts: Sequence[int]) -> tuple[list[Array], Call]:
-    """Gives each part its origin, for a call whose dimension i is about to become counts[i] parts."""
+    """Gives each part its origin, when dimension i is about to become counts[i] parts."""
     attributes = dict(call.attributes)
     *others, high, low = operands
     sizes = Signature("," * (len(others) - 1) + "->").sizes(others)

@@ -7,7 +7,7 @@ import textwrap
 
 from jaxops15._custom.definition import Definition
 
-# These three guess from the text how best to run it. They decide speed, and never a value.
+# These guess from the text how best to run it. They decide speed, and never a value.
 _LOOP = re.compile(r"\b(for|while|goto)\b")
 _LIBRARY_CALL = re.compile(
     r"\b(exp\w*|log\w*|pow|a?(sin|cos|tan)[h2]?|cbrt|hypot|erfc?|[lt]gamma|fmod|remainder)\s*\("
@@ -17,15 +17,15 @@ _LOOP_INSTRUCTIONS, _CALL_INSTRUCTIONS = 200, 30
 
 # Code that looks at T's bytes would compile with any T, but means what it should only with a float.
 _BYTES = re.compile(
-    r"\bsizeof\b(?!\s*\(?\s*\w+\s*\)?\s*/\s*sizeof)(?<!/sizeof)(?<!/ sizeof)"
-    r"|\b(\w*mem(cpy|move|cmp)|\w*bit_cast|reinterpret_cast|union|\w*printf|is_same\w*)\b"
+    r"\b(sizeof|\w*mem(cpy|move|cmp)|\w*bit_cast|reinterpret_cast|union|\w*printf|is_same\w*)\b"
     r"|\*\s*\)\s*\(?\s*&"
 )
+_ARRAY_LENGTH = re.compile(r"sizeof\W+(\w+)\W*/\s*sizeof\W+\1\b")
 _COMMENT = re.compile(r"//.*|/\*[\s\S]*?\*/")
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*include\b.*$", re.MULTILINE)
 
-# GCC and Clang write source:3:14, and NVRTC source(3).
-_PLACE = re.compile(r"(?<![\w/.])(source|preamble)[:(](\d+)")
+# GCC and Clang write source:3:14. NVRTC writes source(3), or "line 3 of source" in a note.
+_PLACE = re.compile(r"(?<![\w/.])(source|preamble)[:(](\d+)|line (\d+) of (source|preamble)\b")
 _COMPLAINT = re.compile(r"\berror\b.*?:|undefined (reference|symbol)|Unresolved", re.IGNORECASE)
 _WIDEST_LINE = 400
 
@@ -36,7 +36,7 @@ _TEMPLATE = """\
 #include "custom/{platform}.h"
 namespace jaxops::custom::user {{
 using T = {number};
-constexpr {scalar} epsilon = {epsilon};
+inline constexpr {scalar} epsilon = {epsilon};
 #line 1 "preamble"
 {preamble}
 
@@ -80,7 +80,7 @@ class Program:
 
     @property
     def flat(self) -> bool:
-        """Whether a GPU gets a FlatMap too, which is worth compiling only if memory is the limit."""
+        """Whether a GPU gets a FlatMap too, which pays only where memory is the limit."""
         d = self.definition
         narrow = self.order + len(d.arguments) <= _MOST_FLAT_OPERANDS and not self.float64
         return narrow and not (self._loops or d.indexed or (d.outputs > 1 and self.order == 0))
@@ -96,7 +96,7 @@ class Program:
         if platform == "cpu" and self._suits_vectors():
             reals.insert(0, f"Real<Vector<{scalar}>>")
         numbers = ["Dual<" * self.order + real + ">" * self.order for real in reals]
-        if found := _BYTES.search(self._code):
+        if found := _BYTES.search(_ARRAY_LENGTH.sub("", self._code)):
             if self.order:
                 raise ValueError(
                     f"{self.definition.name}: a source with `{found[0]}` has no derivatives, since "
@@ -113,11 +113,13 @@ class Program:
         lines = log.strip().splitlines() or ["it failed without a message"]
         first = next((line for line in lines if _COMPLAINT.search(line)), lines[0])
         # An error inside a template has the user's line among the notes around it.
-        place = _PLACE.search(first) or _PLACE.search(log)
+        before, _, after = log.partition(first)
+        places = _PLACE.findall(first + after) or _PLACE.findall(before)[::-1]
         what = ("its source", "its derivative", "its second derivative")[self.order]
         report = [f"{self.definition.name}: {compiler} cannot compile {what}."]
-        if place:
-            report += self._excerpt(place[1], int(place[2]))
+        if places:
+            part, number, noted_number, noted_part = places[0]
+            report += self._excerpt(part or noted_part, int(number or noted_number))
         report.append(first)
         if self.order:
             report.append(
@@ -146,7 +148,7 @@ class Program:
 
     def _suits_vectors(self) -> bool:
         """Without loops the compiler vectorises by itself, and takes both sides of a branch."""
-        return self._loops and not (self.definition.indexed or _LIBRARY_CALL.search(self._code))
+        return self._loops and not self.definition.indexed
 
     def _text(self, platform: str, scalar: str, number: str) -> str:
         d = self.definition

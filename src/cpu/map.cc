@@ -20,7 +20,7 @@ constexpr int64_t kTaskBlocks = 32;
 
 // Instructions per task of a functor that is slower than memory. Fewer even out elements of
 // unequal cost; more spread the cost of starting a task.
-constexpr double kTaskInstructions = 50e3;
+constexpr double kTaskInstructions = 100e3;
 
 // Vectors per step. One logarithm is a chain of dependent instructions, too long for the processor
 // to overlap with the next by itself.

@@ -3,6 +3,7 @@
 
 #include "cpu/map_block.h"
 #include "custom/functor.h"
+#include "custom/speculation.h"
 
 #define JAXOPS_BODY inline
 
@@ -13,21 +14,6 @@
   }
 
 namespace jaxops::custom {
-
-#if defined(__AVX512F__)
-inline constexpr int kVectorBytes = 64;
-#elif defined(__AVX2__)
-inline constexpr int kVectorBytes = 32;
-#else
-inline constexpr int kVectorBytes = 16;
-#endif
-
-template <class S>
-struct VectorType {
-  typedef S Type __attribute__((vector_size(kVectorBytes)));
-};
-template <class S>
-using Vector = typename VectorType<S>::Type;
 
 // A plain loop, which the compiler vectorises if the source has no loops or calls. Only parameters
 // can tell it that the results overlap nothing.
@@ -45,7 +31,7 @@ template <class Op, class S, class... Results>
   }
 }
 
-// A vector at a time, with a pass for each path that its lanes take: see custom/real.h.
+// A vector at a time, with a pass for each path that its lanes take.
 template <class Op, class S, class... Results>
 [[gnu::flatten]] void run_vectors(Pack<const S*, Op::kArity> inputs, int count, Selection selection,
                                   Results*... results) {

@@ -1,14 +1,26 @@
 // The maths functions of a user's source, for built-in numbers, reals and duals, with their slopes.
-// Values come from the platform's own library, so they are as accurate as in any C or CUDA program.
+// Values come from the platform's own library, unless exponentials.h has an overload.
 #pragma once
 
 #include "custom/dual.h"
+
+#ifndef JAXOPS_KERNELS_ONLY
+#include "custom/exponentials.h"
+#endif
 
 // <cmath> would double the time to compile a kernel.
 #ifdef __CUDACC_RTC__
 #define JAXOPS_LIBM(name) ::name
 #else
 #define JAXOPS_LIBM(name) __builtin_##name
+#endif
+#ifndef INFINITY
+#define INFINITY __builtin_huge_valf()
+#define NAN __builtin_nanf("")
+#endif
+#ifndef M_PI
+#define M_PI 3.14159265358979323846
+#define M_E 2.7182818284590452354
 #endif
 
 namespace jaxops::custom {
@@ -23,6 +35,9 @@ template <>
 struct Promoted<float> {
   using Type = float;
 };
+
+template <class V>
+inline constexpr bool kIsFloat = sizeof(typename Element<V>::Type) == 4;
 
 // The one type among A and B that is a Number, or that both are.
 template <class A, class B>
@@ -51,12 +66,9 @@ JAXOPS_INLINE Real<V> each_lane(Function function, Real<V> first, Rest... rest) 
   return first;
 }
 
-inline constexpr double kLn2 = 0.6931471805599453, kLn10 = 2.302585092994046;
-inline constexpr double kPi = 3.141592653589793, kTwoOverRootPi = 1.1283791670955126;
-
 }  // namespace internal
 
-// A function of built-in numbers, and of reals. Those that are instructions take vectors. The
+// A function of built-in numbers, and of reals. Those that are inlined take vectors. The
 // library's do not, since lanes that are dropped later would pay for calls that they must repeat.
 #define JAXOPS_VALUE(name, in_vectors)                                                \
   template <Builtin... U>                                                             \
@@ -80,6 +92,7 @@ inline constexpr double kPi = 3.141592653589793, kTwoOverRootPi = 1.128379167095
   template <class N>                                     \
   JAXOPS_INLINE Dual<N> name(Dual<N> a) {                \
     using namespace internal;                            \
+    using V [[maybe_unused]] = typename N::Raw;          \
     [[maybe_unused]] const N x = a.value, t = a.tangent; \
     const N y = name(x);                                 \
     if (!in_vectors && is_zero(t)) return {y, 0};        \
@@ -128,10 +141,23 @@ JAXOPS_UNARY(sqrt, true, over(t, 2 * y))
 JAXOPS_BINARY(copysign, true, choose(y.raw() == a.raw(), da, -da))
 
 namespace internal {
-// a / hypot(a, b), which is 0 at the origin and 1 or -1 for an infinite a.
+// a / h for h = hypot(a, b), which is 0 at the origin and 1 or -1 for an infinite a. The quotient
+// rule would cancel where b is small.
+template <class V>
+JAXOPS_INLINE Real<V> share(Real<V> a, Real<V>, Real<V> h) {
+  return fabs(a) == INFINITY ? copysign(1, a) : over(a, h);
+}
 template <class N>
-JAXOPS_INLINE N share(N a, N length) {
-  return choose(a.raw() - a.raw() != 0 && a.raw() == a.raw(), copysign(N(1), a), over(a, length));
+JAXOPS_INLINE Dual<N> share(Dual<N> a, Dual<N> b, Dual<N> h) {
+  const N own = share(a.value, b.value, h.value), other = share(b.value, a.value, h.value);
+  return {own, over(other * (times(a.tangent, other) - times(b.tangent, own)), h.value)};
+}
+
+// The tangent of atan2(a, b).
+template <class N>
+JAXOPS_INLINE N turn(N a, N b, N da, N db) {
+  const N h = hypot(a, b);
+  return over(times(da, share(b, a, h)) - times(db, share(a, b, h)), h);
 }
 
 // Factors keep the value from cancelling near 1; they would make its tangent cancel near 0.
@@ -145,16 +171,16 @@ JAXOPS_INLINE Dual<N> one_minus_square(Dual<N> x) {
 }
 }  // namespace internal
 
-JAXOPS_BINARY(hypot, false, times(da, share(a, y)) + times(db, share(b, y)))
+JAXOPS_BINARY(hypot, false, times(da, share(a, b, y)) + times(db, share(b, a, y)))
 JAXOPS_UNARY(cbrt, false, over(t, 3 * y * y))
 
-JAXOPS_UNARY(exp, false, times(t, y))
-JAXOPS_UNARY(exp2, false, times(t, y * kLn2))
-JAXOPS_UNARY(expm1, false, times(t, exp(x)))
-JAXOPS_UNARY(log, false, over(t, x))
-JAXOPS_UNARY(log2, false, over(t / kLn2, x))
-JAXOPS_UNARY(log10, false, over(t / kLn10, x))
-JAXOPS_UNARY(log1p, false, over(t, 1 + x))
+JAXOPS_UNARY(exp, internal::kIsFloat<V>, times(t, y))
+JAXOPS_UNARY(exp2, internal::kIsFloat<V>, times(t, y * kLn2))
+JAXOPS_UNARY(expm1, internal::kIsFloat<V>, times(t, exp(x)))
+JAXOPS_UNARY(log, internal::kIsFloat<V>, over(t, x))
+JAXOPS_UNARY(log2, internal::kIsFloat<V>, over(t / kLn2, x))
+JAXOPS_UNARY(log10, internal::kIsFloat<V>, over(t / kLn10, x))
+JAXOPS_UNARY(log1p, internal::kIsFloat<V>, over(t, 1 + x))
 // The inner products make x^0 flat at x = 0, and 0^b flat in b.
 JAXOPS_BINARY(pow, false,
               (is_zero(da) ? N(0) : times(da, times(b, pow(a, b - 1)))) +
@@ -166,14 +192,12 @@ JAXOPS_UNARY(tan, false, times(t, 1 + y * y))
 JAXOPS_UNARY(asin, false, over(t, sqrt(one_minus_square(x))))
 JAXOPS_UNARY(acos, false, over(-t, sqrt(one_minus_square(x))))
 JAXOPS_UNARY(atan, false, over(t, 1 + x * x))
-JAXOPS_BINARY(atan2, false,
-              over(times(da, share(b, hypot(a, b))) - times(db, share(a, hypot(a, b))),
-                   hypot(a, b)))
+JAXOPS_BINARY(atan2, false, turn(a, b, da, db))
 
-JAXOPS_UNARY(sinh, false, times(t, cosh(x)))
-JAXOPS_UNARY(cosh, false, times(t, sinh(x)))
+JAXOPS_UNARY(sinh, internal::kIsFloat<V>, times(t, cosh(x)))
+JAXOPS_UNARY(cosh, internal::kIsFloat<V>, times(t, sinh(x)))
 // 1 - y^2 would cancel in the tails.
-JAXOPS_UNARY(tanh, false, over(over(t, cosh(x)), cosh(x)))
+JAXOPS_UNARY(tanh, internal::kIsFloat<V>, over(over(t, cosh(x)), cosh(x)))
 JAXOPS_UNARY(asinh, false, over(t, hypot(x, 1)))
 JAXOPS_UNARY(acosh, false, over(t, sqrt(x - 1) * sqrt(x + 1)))
 JAXOPS_UNARY(atanh, false, over(t, one_minus_square(x)))

@@ -4,15 +4,6 @@
 #include "common/functor.h"
 #include "custom/functions.h"
 
-#ifndef INFINITY
-#define INFINITY __builtin_huge_valf()
-#define NAN __builtin_nanf("")
-#endif
-#ifndef M_PI
-#define M_PI 3.14159265358979323846
-#define M_E 2.7182818284590452354
-#endif
-
 #ifndef __CUDACC_RTC__
 #include <limits>
 
