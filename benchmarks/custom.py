@@ -1,0 +1,98 @@
+"""The rows for users' own kernels."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jaxops15
+from benchmarks.case import OURS, Case, Contender, Limit, worst
+
+_STEPS, _SIDE = 200, 1024
+
+_escape = jaxops15.elementwise(
+    ["cx", "cy"],
+    f"""
+    T x = 0, y = 0;
+    int steps = 0;
+    for (; steps < {_STEPS} && x * x + y * y <= 4; ++steps) {{
+      T next = x * x - y * y + cx;
+      y = 2 * x * y + cy, x = next;
+    }}
+    return steps;
+    """,
+    name="mandelbrot",
+)
+_muladd = jaxops15.elementwise(["a", "b", "c"], "return a + b * c;", name="muladd")
+_soft = jaxops15.elementwise(["x"], "return x > 30 ? x : log1p(exp(x));", name="soft")
+
+
+def _plain_escape(cx: Array, cy: Array) -> Array:
+    def going(state: tuple[Array, ...]) -> Array:
+        x, y, steps = state
+        return (steps < _STEPS) & (x * x + y * y <= 4)
+
+    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        x, y, steps = state
+        return x * x - y * y + cx, 2 * x * y + cy, steps + 1
+
+    start: tuple[Array, ...] = jnp.zeros_like(cx), jnp.zeros_like(cx), jnp.int32(0)
+    return jax.lax.while_loop(going, advance, start)[2]
+
+
+def _mandelbrot(label: str, shuffled: bool, target: float | None) -> Case:
+    """In an image, neighbours often take equally many steps, which helps a CPU's vectors."""
+
+    def inputs() -> list[np.ndarray]:
+        grid = np.meshgrid(np.linspace(-2, 1, _SIDE), np.linspace(-1.5, 1.5, _SIDE))
+        points = np.reshape(grid, (2, -1)).astype(np.float32)
+        return list(np.random.default_rng(0).permutation(points, 1) if shuffled else points)
+
+    def error(cx: np.ndarray, cy: np.ndarray) -> Callable[[Any], float]:
+        """The share of counts that differ. The boundary is chaotic, so the worst says nothing."""
+        c, counts, inside = cx + 1j * cy.astype(np.float64), np.zeros(cx.size), np.arange(cx.size)
+        z = np.zeros_like(c)
+        for _ in range(_STEPS):
+            counts[inside] += 1
+            z = z * z + c[inside]
+            inside, z = inside[abs(z) <= 2], z[abs(z) <= 2]
+        return lambda result: float(np.mean(np.asarray(result) != counts))
+
+    contenders = {
+        OURS: Contender("jax", _escape),
+        "JAX while_loop": Contender("jax", jax.jit(jax.vmap(_plain_escape))),
+    }
+    return Case(f"own kernel: Mandelbrot 2^20, {label}", inputs, contenders, error, target=target)
+
+
+def _formula(
+    label: str,
+    power: int,
+    arity: int,
+    functions: dict[str, Any],
+    exact: Callable[..., np.ndarray],
+    target: float | None = None,
+) -> Case:
+    def inputs() -> list[np.ndarray]:
+        return list(np.random.default_rng(0).random((arity, 2**power), np.float32))
+
+    def error(*arrays: np.ndarray) -> Callable[[Any], float]:
+        expected = exact(*(a.astype(np.float64) for a in arrays))
+        return lambda result: worst(result, expected)
+
+    contenders = {name: Contender("jax", jax.jit(f)) for name, f in functions.items()}
+    limit = Limit(2 * (arity + 1) * 2**power)
+    return Case(f"own kernel: {label} 2^{power}", inputs, contenders, error, limit, target)
+
+
+def cases(gpu: bool) -> Iterator[Case]:
+    yield _mandelbrot("an image", False, 5)
+    yield _mandelbrot("shuffled", True, None)
+    products = {OURS: _muladd, "addcmul": jaxops15.addcmul}
+    for power in (26,) if gpu else (24, 20):
+        yield _formula("a + b * c", power, 3, products, lambda a, b, c: a + b * c, 1 / 1.2)
+    softs = {OURS: _soft, "JAX": jax.nn.softplus}
+    yield _formula("softplus", 26 if gpu else 20, 1, softs, lambda x: np.logaddexp(0, x))
