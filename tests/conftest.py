@@ -11,6 +11,8 @@ import functools
 import importlib
 import importlib.util
 import os
+import pathlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +25,8 @@ import jaxops15
 from jaxops15._core import lowering
 from jaxops15._core import native as modules
 from jaxops15._core.kernel import KERNELS
+from jaxops15._custom.backends import BACKENDS, Backend
+from jaxops15._custom.compilers import SystemCompiler
 
 # Compiling thousands of tiny programs is most of the tests' time, and LLVM need not optimise them.
 # XLA's own passes stay on, and the tests that start a process run with XLA's defaults.
@@ -78,10 +82,23 @@ def emulation():
     if importlib.util.find_spec("jaxops15._cuda_emulated") is None:
         pytest.skip("jaxops15 was built without JAXOPS15_EMULATE_CUDA")
     module = importlib.import_module("jaxops15._cuda_emulated")
-    for name, handler in module.handlers.items():
+    for name, handler in {**module.handlers, modules.CUSTOM: module.custom_handler}.items():
         jax.ffi.register_ffi_target(emulated_target(name), handler, platform="cpu")
         jax.ffi.register_ffi_target_as_batch_partitionable(emulated_target(name))
     return module
+
+
+def emulated_compiler(capability=90):
+    """Stands in for NVRTC. The emulation's platform.h is found first."""
+    headers = pathlib.Path(__file__).with_name("emulation")
+    return SystemCompiler(["-O1", f"-I{headers}", emulation().__file__])
+
+
+@functools.cache
+def emulated_backend():
+    """Runs the CUDA form of users' kernels."""
+    target = emulated_target(modules.CUSTOM)
+    return Backend(emulation(), "cuda", emulated_compiler, lambda: [90], target)
 
 
 @contextlib.contextmanager
@@ -91,7 +108,7 @@ def using(name):
             yield name
     elif name.startswith("cuda-emulated"):
         emulation().set_reversed(name.endswith("reversed"))
-        with lowered_as("emulated"):
+        with lowered_as("emulated"), mock.patch.dict(BACKENDS, cpu=emulated_backend()):
             yield name
     elif name == "cuda":
         if reason := jaxops15.info().cuda_absent_reason:
@@ -136,6 +153,13 @@ def wide_dtype(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _cache_kernels_apart(tmp_path_factory):
+    """The tests neither trust nor fill the user's own cache."""
+    with mock.patch.dict(os.environ, JAXOPS15_CACHE_DIR=str(tmp_path_factory.mktemp("kernels"))):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")
