@@ -175,6 +175,11 @@ def test_clang(monkeypatch):
         elementwise(["x"], "return oops;")(1.0)
 
 
+def test_a_qualified_function_gets_a_hint():
+    with pytest.raises(ValueError, match="Call maths functions without std::"):
+        elementwise(["x"], "return std::exp(x);")(1.0)
+
+
 def test_a_missing_compiler(tmp_path, monkeypatch):
     f = elementwise(["x"], "return 53 * x;")
     monkeypatch.setenv("CXX", "absent++")

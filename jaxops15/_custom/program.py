@@ -124,8 +124,11 @@ class Program:
         if self.order:
             report.append(
                 "In a derivative, T is a dual number: keep real values in T rather than float or "
-                "double, and call functions without std::. Or wrap the kernel in jax.custom_jvp."
+                "double, convert with int(x), and call functions without std::. Or wrap the kernel "
+                "in jax.custom_jvp."
             )
+        elif "std::" in self._code and "std" in first:
+            report.append("Call maths functions without std::, as in exp(x).")
         return "\n".join(line[:_WIDEST_LINE] for line in report)
 
     def _excerpt(self, part: str, number: int) -> list[str]:
