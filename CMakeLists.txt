@@ -42,17 +42,25 @@ function(add_module name)
 endfunction()
 
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS src/cpu/*.cc)
+# Reading the same headers again for each of these small files would double their time.
+foreach(folder pairs rows)
+  file(GLOB sources CONFIGURE_DEPENDS src/cpu/${folder}/*.cc)
+  list(FILTER sources EXCLUDE REGEX "/(jvp|measure|terms)[.]cc$")  # These have a loop per metric.
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+
 function(add_cpu_kernels set)
   add_library(kernels_${set} MODULE src/common/broadcast.cc ${cpu_sources})
   target_link_libraries(kernels_${set} PRIVATE settings)
   target_compile_options(kernels_${set} PRIVATE ${ARGN})
-  set_target_properties(kernels_${set} PROPERTIES PREFIX "lib" SUFFIX ".so")
+  set_target_properties(kernels_${set} PROPERTIES PREFIX "lib" SUFFIX ".so"
+    UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   install(TARGETS kernels_${set} LIBRARY DESTINATION jaxops15)
 endfunction()
 
 # GCC interleaves a map's independent vectors only when asked; the register tiles would spill. With
 # 16 registers, so would the maps, unless it minds the pressure.
-set_source_files_properties(src/cpu/map.cc PROPERTIES
+set_source_files_properties(src/cpu/map.cc PROPERTIES 
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>")
 set(few_registers "$<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>")
 

@@ -14,9 +14,9 @@ import jaxops15
 from benchmarks import data
 from benchmarks.case import OURS, Case, Contender, worst
 
-_BOOLEAN = "dice", "jaccard", "rogerstanimoto", "russellrao", "sokalsneath", "yule"
-_OTHERS = "braycurtis", "canberra", "chebyshev", "cityblock", "correlation", "euclidean", "hamming"
-_OTHERS += "jensenshannon", "mahalanobis", "minkowski", "seuclidean", "sqeuclidean"
+_BOOLEAN = ["dice", "jaccard", "rogerstanimoto", "russellrao", "sokalsneath", "yule"]
+_OTHERS = ["braycurtis", "canberra", "chebyshev", "cityblock", "correlation", "euclidean"]
+_OTHERS += ["hamming", "jensenshannon", "mahalanobis", "minkowski", "seuclidean", "sqeuclidean"]
 _FEATURES = 128
 # Errors are taken over this many of x1's rows.
 _CHECKED_ROWS = 16
@@ -26,7 +26,10 @@ def _points(n: int, metric: str) -> list[np.ndarray]:
     x = data.gaussian(np.random.default_rng(0), 2 * n, _FEATURES)
     if metric in _BOOLEAN:
         x = x > 0
-    x = {"hamming": np.round, "jensenshannon": np.exp}.get(metric, np.asarray)(x)
+    elif metric == "hamming":
+        x = np.round(x)
+    elif metric == "jensenshannon":
+        x = np.exp(x)
     return np.split(x, 2)
 
 

@@ -41,8 +41,9 @@ def outline(petals: int, count: int) -> np.ndarray:
 
 def mean_gap(a: Clouds, b: Clouds) -> Array:
     """For each pair of clouds, the mean squared distance from a point of `a` to `b`."""
-    masks = {"query_where": a.is_real, "where": b.is_real}
-    nearest = jaxops15.knn(a.points, b.points, 1, metric="sqeuclidean", **masks)
+    nearest = jaxops15.knn(
+        a.points, b.points, 1, query_where=a.is_real, where=b.is_real, metric="sqeuclidean"
+    )
     return nearest.distances[..., 0].mean(-1, where=a.is_real)
 
 

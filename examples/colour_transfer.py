@@ -46,8 +46,15 @@ def sinkhorn(x: Array, y: Array, epsilons: Iterable[float]) -> tuple[Array, Arra
 
 def transport(x: Array, y: Array, potential: Array, epsilon: float) -> Array:
     """The mean of the y to which the plan sends each x, which need not be in the sample."""
-    options = {"log_weights": potential / epsilon, "scale": 1 / epsilon}
-    return jaxops15.kernel_matmul(x, y, y, normalize=True, metric="sqeuclidean", **options)
+    return jaxops15.kernel_matmul(
+        x,
+        y,
+        y,
+        log_weights=potential / epsilon,
+        scale=1 / epsilon,
+        normalize=True,
+        metric="sqeuclidean",
+    )
 
 
 def draw(pictures: dict[str, np.ndarray], path: str) -> None:
@@ -65,7 +72,7 @@ def main() -> None:
     parser.add_argument("--picture", default="colours.png")
     options = parser.parse_args()
 
-    temple, flower = (np.float32(load_sample_image(f"{n}.jpg") / 255) for n in ("china", "flower"))
+    temple, flower = (load_sample_image(f"{name}.jpg") / 255 for name in ("china", "flower"))
     rng = np.random.default_rng(0)
     x, y = (jnp.asarray(rng.choice(a.reshape(-1, 3), options.samples)) for a in (temple, flower))
     # Starting blurred, and sharpening over the first half, takes far fewer steps.

@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxops15._core.kernel import export_checks
+from jaxops15._custom.elementwise import elementwise
 from jaxops15._distance.cdist import cdist, paired_distances, pdist
 from jaxops15._distance.knn import Neighbors, knn
 from jaxops15._distance.sums import kernel_logsumexp, kernel_matmul
@@ -28,6 +29,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "cdist",
     "cumsum",
+    "elementwise",
     "export_checks",
     "info",
     "kernel_logsumexp",

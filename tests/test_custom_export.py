@@ -46,7 +46,7 @@ def summary(f):
 
 
 def exported(function):
-    checks = (*jaxops15.export_checks(), export.DisabledSafetyCheck.custom_call(TARGET))
+    checks = jaxops15.export_checks()
     specs = export.symbolic_args_specs((A, B), ("n, m", "m"))
     return export.export(function, platforms=("cpu", "cuda"), disabled_checks=checks)(*specs)
 

@@ -93,7 +93,7 @@ def test_a_program_that_a_release_saved_still_runs(path, native):
         program = export.deserialize(bytearray(saved["program"]))
         args = [saved[f"arr_{i}"] for i in range(len(program.in_avals))]
         expected = saved["expected"]
-    assert path.stem in program.mlir_module()
+    assert path.name.split(".")[0] in program.mlir_module()
     if "emulated" in native:
         program = as_cpu_program(program, "cuda")
     np.testing.assert_allclose(program.call(*args), expected, rtol=1e-5, atol=1e-5)

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import scipy.spatial
 import scipy.spatial.distance as scipy_distance
+from conftest import using
 from probes import along, assert_trees_close
 
 import jaxops15
+from benchmarks import data
 
 INF, NAN = np.inf, np.nan
 
@@ -54,6 +56,40 @@ def test_close_points_far_from_the_origin_are_those_of_a_tree(backend, rng):
     exact.assert_within(
         found.distances, np.linalg.norm(np.float64(x)[:, None] - y[found.indices], axis=-1), 1e-5
     )
+
+
+def scaled(factor):
+    return lambda rng, rows, d: factor * data.gaussian(rng, rows, d)
+
+
+def with_junk(rng, rows, d):
+    factors = rng.choice([1, 1e-30, 1e30, INF, NAN], (rows, 1), p=[0.96, *[0.01] * 4])
+    return factors * data.gaussian(rng, rows, d)
+
+
+@pytest.mark.arithmetic
+@pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
+@pytest.mark.parametrize(("metric", "d"), [("euclidean", 33), ("sqeuclidean", 150), ("cosine", 24)])
+def test_the_sieve_changes_no_bit(metric, d, isa, rng):
+    """A few queries at a time do not go through it."""
+    kinds = [
+        data.gaussian,
+        data.offset,
+        data.plane,
+        with_junk,
+        *map(scaled, (1e-22, 1e-14, 1e14, 1e18)),
+    ]
+    kinds += [data.clusters(10, spread) for spread in (0, 1e-5, 1e-3)]
+    where = rng.random(3000) < 0.9
+    with using(isa):
+        for points in kinds:
+            x, y = np.split(np.float32(points(rng, 3090, d)), [90])
+            y[-90:] = x
+            pieces = [jaxops15.knn(a, y, 3, metric=metric, where=where) for a in np.split(x, 2)]
+            assert_found(
+                jaxops15.knn(x, y, 3, metric=metric, where=where),
+                *map(np.concatenate, zip(*pieces, strict=True)),
+            )
 
 
 def test_sorted_points_and_extreme_scales(native):

@@ -33,7 +33,7 @@ def per_block(
     devices: int,
 ) -> Any:
     """Calls `bind` on operands of shape (*blocks, 1, *rest), and undoes that on its results."""
-    blocks = _block_counts(signature, operands, call, devices)
+    blocks = block_counts(signature, operands, call, devices)
     rank = len(blocks)
     summed = tuple(b for b, label in enumerate(blocks) if signature.is_summed(label, call))
 
@@ -79,7 +79,7 @@ def _factor(index: int) -> str:
     return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
 
 
-def _block_counts(
+def block_counts(
     signature: Signature, operands: Sequence[Array], call: Call, devices: int
 ) -> dict[Label, int]:
     sizes = signature.sizes(operands)

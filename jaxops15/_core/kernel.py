@@ -115,4 +115,5 @@ def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
     >>> saved.call(jnp.array([0.0, 1.0]))
     Array([ 0., inf], dtype=float32)
     """
-    return tuple(jax.export.DisabledSafetyCheck.custom_call(native.target(k)) for k in KERNELS)
+    names = (*KERNELS, native.CUSTOM)
+    return tuple(jax.export.DisabledSafetyCheck.custom_call(native.target(k)) for k in names)

@@ -60,7 +60,7 @@ def lower_native(
         return mesh_axes.per_shard(kernel, signature, *local)
 
     def per_block(*args: Any) -> Any:
-        counts = auto_axes._block_counts(signature, args, call, devices)
+        counts = auto_axes.block_counts(signature, args, call, devices)
         parts = [counts.get(i, 1) for i in range(signature.batch_rank(args))]
         local = cut(args, call, parts) if cut else (args, call)
         return auto_axes.per_block(kernel.primitive.bind, signature, *local, devices)

@@ -41,7 +41,7 @@ def evaluate(definition: Definition, operands: Sequence[Array], call: Call) -> l
         "parts": (1,) * rank * definition.indexed,
     }
     kernel = _kernel(len(operands), definition.outputs)
-    return jax.tree.leaves(kernel(*operands, call=_with(call, **attributes)))
+    return jax.tree.leaves(kernel(*operands, call=call.with_attributes(**attributes)))
 
 
 class _CustomKernel(Kernel):
@@ -106,7 +106,7 @@ class _CustomKernel(Kernel):
         def term(i: int, t: Array, output: int) -> Array:
             if i < order:
                 return self(*primals[:i], t, *primals[i + 1 :], call=call)
-            higher = _with(call, wrt=(*wrt, i - order), output=output)
+            higher = call.with_attributes(wrt=(*wrt, i - order), output=output)
             return _kernel(len(primals) + 1, 1)(*seeds, t, *rest, call=higher)
 
         def tangent(output: int, result: Array) -> Any:
@@ -146,7 +146,3 @@ def _no_reference(*_: Array, name: str, **__: Any) -> Any:
 
 def _definition(call: Call) -> Definition:
     return DEFINITIONS[dict(call.attributes)["digest"]]
-
-
-def _with(call: Call, **attributes: Any) -> Call:
-    return call.but(attributes=tuple((dict(call.attributes) | attributes).items()))

@@ -44,5 +44,5 @@ def cut(operands: Sequence[Array], call: Call, counts: Sequence[int]) -> tuple[l
 
     high = shifted(high, [start // _BASE for start in table.flat])
     low = shifted(low, [start % _BASE for start in table.flat])
-    attributes["parts"] = tuple(parts[i] * counts[i] for i in parts)
-    return [*others, high, low], call.but(attributes=tuple(attributes.items()))
+    finer = tuple(parts[i] * counts[i] for i in parts)
+    return [*others, high, low], call.with_attributes(parts=finer)

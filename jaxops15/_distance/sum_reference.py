@@ -83,7 +83,10 @@ def _per_query(queries: Array, points: Array, w: Array | None, *others: Array) -
 
 
 def _of_one(side: int, arrays: list[Array], options: dict[str, Any]) -> tuple[Any, Array]:
-    return lambda own: _sums(*arrays[:side], own, *arrays[side + 1 :], **options)[0], arrays[side]
+    def function(own: Array) -> Array:
+        return _sums(*(own if i == side else a for i, a in enumerate(arrays)), **options)[0]
+
+    return function, arrays[side]
 
 
 def _sums(queries: Array, points: Array, w: Array, **options: Any) -> tuple[Array, Array]:

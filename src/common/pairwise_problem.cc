@@ -172,7 +172,9 @@ class Parser {
       Metrics::visit(i, [&]<class Metric>(std::type_identity<Metric>) {
         const size_t variant = index_of(name, Metric::kNames);
         if (variant < std::size(Metric::kNames) && Metric::accepts(problem_.p) &&
-            TakesWeights<Metric> == weighted && TakesWords<Metric> == words_ && ForWeights<Metric> == for_weights && (kInKernelSums<Metric> || !is_kernel_sum(problem_.kind))) {
+            TakesWeights<Metric> == weighted && TakesWords<Metric> == words_ &&
+            ForWeights<Metric> == for_weights &&
+            (kInKernelSums<Metric> || !is_kernel_sum(problem_.kind))) {
           found = i, problem_.variant = variant;
         }
       });

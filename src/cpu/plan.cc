@@ -11,13 +11,7 @@ Job plan(const MapProblem& problem) {
   return plan_map(problem);
 }
 
-Job plan(const PairwiseProblem& problem) {
-  using enum PairwiseProblem::Kind;
-  request_huge_pages(problem.arrays[PairwiseProblem::kResult], problem.result_size);
-  if (problem.kind == kDistances) return plan_distances(problem);
-  return problem.kind == kVjpX || problem.kind == kVjpY ? plan_vjp(problem) : plan_jvp(problem);
-}
-
+Job plan(const PairwiseProblem& problem) { return plan_pairwise(problem); }
 Job plan(const RowProblem& problem) { return plan_rows(problem); }
 
 }  // namespace

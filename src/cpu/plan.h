@@ -11,8 +11,6 @@ inline constexpr int64_t kEnoughTasks = 64;
 
 Job plan_map(const MapProblem& problem);
 Job plan_rows(const RowProblem& problem);
-Job plan_distances(const PairwiseProblem& problem);
-Job plan_jvp(const PairwiseProblem& problem);
-Job plan_vjp(const PairwiseProblem& problem);
+Job plan_pairwise(const PairwiseProblem& problem);
 
 }  // namespace jaxops::cpu

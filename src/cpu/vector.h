@@ -212,6 +212,21 @@ JAXOPS_INLINE Vec<double> load_as_double(const float* from) {
 #endif
 }
 
+// Each lane holds two 16-bit integers. This gives the sum of their products, lane by lane, and is
+// faster than two multiply-adds only where it is one instruction.
+JAXOPS_INLINE Vec<int32_t> paired_products(Vec<int32_t> a, Vec<int32_t> b) {
+#ifdef JAXOPS_X86
+  return Vec<int32_t>(JAXOPS_X86(madd_epi16)(Vec<long long>(a), Vec<long long>(b)));
+#else
+  return (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16);
+#endif
+}
+#ifdef JAXOPS_X86
+inline constexpr bool kHasPairedProducts = true;
+#else
+inline constexpr bool kHasPairedProducts = false;
+#endif
+
 // As many 16-bit patterns as there are float32 lanes.
 using Halves = Vec<uint16_t, kLanes<float>>;
 

@@ -62,12 +62,14 @@ struct Batch {
 // Calls visit(i, batch) for `count` positions along the axes from `first` on. It divides only where
 // the innermost axis starts over.
 template <class Visit>
-JAXOPS_INLINE void for_each_batch(const Batch& origin, const Axes& axes, int64_t first, int64_t count, Visit visit) {
+JAXOPS_INLINE void for_each_batch(const Batch& origin, const Axes& axes, int64_t first,
+                                  int64_t count, Visit visit) {
   if (axes.empty() && count) return visit(0, origin);
   for (int64_t i = 0; i < count;) {
     const Axis& inner = axes.back();
     Batch batch = origin.moved(axes, first + i);
-    for (const int64_t end = std::min(count, i + inner.size - (first + i) % inner.size); i < end; ++i) {
+    for (const int64_t end = std::min(count, i + inner.size - (first + i) % inner.size); i < end;
+         ++i) {
       visit(i, batch);
       for (size_t a = 0; a < batch.offsets.size(); ++a) batch.offsets[a] += inner.strides[a];
     }
@@ -117,7 +119,8 @@ struct States {
 
 // Takes a strip of states into running totals. After the last, the strip holds them.
 template <class Reducer, class T = typename Reducer::Scalar>
-void absorb_strip(States<T> totals, States<T> rests, States<T> strip, int pairs, bool first, bool last) {
+void absorb_strip(States<T> totals, States<T> rests, States<T> strip, int pairs, bool first,
+                  bool last) {
   constexpr int kWidth = Reducer::kWidth;
   for (int p = 0; p < pairs; p += kLanes<T>) {
     Pack<Vec<T>, kWidth> total = strip.template get<kWidth>(p), rest{};
@@ -137,7 +140,8 @@ void absorb_strip(States<T> totals, States<T> rests, States<T> strip, int pairs,
 template <class T>
 struct StateType {
   int width;
-  void (*absorb)(States<T> totals, States<T> rests, States<T> strip, int pairs, bool first, bool last);
+  void (*absorb)(States<T> totals, States<T> rests, States<T> strip, int pairs, bool first,
+                 bool last);
 
   template <class Reducer>
   static StateType of() {

@@ -37,8 +37,10 @@ void Distances<T>::Constants::suit(double rows, double columns, int64_t d) {
 template <class T>
 void Distances<T>::pack(int64_t k, int depth) {
   if (!tiled_) return;
-  pack_transposed(block_->y.window(0, block_->columns, k, depth), kPanelWidth<T>, panels_.values[0]);
-  if (measure_.weighted) measure_.scales(static_cast<const T*>(block_->weights.data) + k, depth, scales_);
+  pack_transposed(block_->y.window(0, block_->columns, k, depth), kPanelWidth<T>,
+                  panels_.values[0]);
+  if (measure_.weighted)
+    measure_.scales(static_cast<const T*>(block_->weights.data) + k, depth, scales_);
 }
 
 template <class T>
@@ -47,7 +49,8 @@ void Distances<T>::fill(int i, int rows, int64_t k, int depth, States<T> strip) 
   const int columns = block.columns, first = block.first_column(i);
   if (!tiled_) {
     for (int j = first; j < columns; ++j) {
-      for (int r = 0; r < rows; ++r) measure_.pair(pair_at(i + r, j, k, depth), strip + (r * columns + j));
+      for (int r = 0; r < rows; ++r)
+        measure_.pair(pair_at(i + r, j, k, depth), strip + (r * columns + j));
     }
     return;
   }
@@ -58,9 +61,16 @@ void Distances<T>::fill(int i, int rows, int64_t k, int depth, States<T> strip) 
   const Rows<T> x = view(block.x.window(i, rows, k, depth), panels_.values[1]);
   cover_strip<T>(rows, most, first, columns, [&](int height, int vectors, int r, int j) {
     if (deep && k + depth == block.d) {
-      prefetch({block.result_at(i + r, j), block.result.stride - block.condensed * (i + r), height, vectors * kLanes<T>});
+      prefetch({block.result_at(i + r, j), block.result.stride - block.condensed * (i + r), height,
+                vectors * kLanes<T>});
     }
-    measure_.tile(height, vectors, {{x[r], x.stride}, panels_.values[0] + j * depth, scales_, depth, strip + (r * columns + j), columns});
+    measure_.tile(height, vectors,
+                  {{x[r], x.stride},
+                   panels_.values[0] + j * depth,
+                   scales_,
+                   depth,
+                   strip + (r * columns + j),
+                   columns});
   });
 }
 
@@ -72,7 +82,8 @@ void Distances<T>::consume(int i, int rows, States<T> states) {
     const int j = block.first_column(i + r), first = r * block.columns + j;
     const int count = (contiguous ? rows : 1) * block.columns - j;
     write_with(block.result_at(i + r, j), count, panels_.values[1], [&](T* out) {
-      if (measure_.finish(states + first, count, out)) repair(states + first, i * block.columns + first, count, out);
+      if (measure_.finish(states + first, count, out))
+        repair(states + first, i * block.columns + first, count, out);
     });
   }
 }
@@ -82,12 +93,14 @@ void Distances<T>::repair(States<T> states, int first, int count, T* out) {
   const T* last_sums = states.first + (measure_.states.width - 1) * states.plane;
   for (int p = 0; p < count; p += kLanes<T>) {
     const Vec<T> sums = load(states.first + p);
-    auto doubted = measure_.trust.doubts(Pack<Vec<T>, 2>{sums, load(last_sums + p)}) & (lane_numbers<T>() < T(count - p));
+    auto doubted = measure_.trust.doubts(Pack<Vec<T>, 2>{sums, load(last_sums + p)}) &
+                   (lane_numbers<T>() < T(count - p));
     if (!any(doubted)) continue;
     if (any(doubted & (sums == 0)) && zero_is_exact()) doubted &= sums != 0;
     for_each_lane(doubted, [&](int lane) {
       const int pair = first + p + lane;
-      out[p + lane] = measure_.careful(pair_at(pair / block_->columns, pair % block_->columns, 0, block_->d));
+      out[p + lane] =
+          measure_.careful(pair_at(pair / block_->columns, pair % block_->columns, 0, block_->d));
     });
   }
 }

@@ -40,7 +40,8 @@ class Distances {
 
  private:
   RowPair pair_at(int i, int j, int64_t k, int64_t depth) const {
-    return {block_->x.row(i) + k, block_->y.row(j) + k, block_->weights + (measure_.weighted ? k : 0), depth};
+    return {block_->x.row(i) + k, block_->y.row(j) + k,
+            block_->weights + (measure_.weighted ? k : 0), depth};
   }
   void repair(States<T> states, int first, int count, T* out);
   bool zero_is_exact();

@@ -34,10 +34,18 @@ class TangentTile {
   static JAXOPS_INLINE V of_panel(const Tile<T>& t, const T* panel, int k, int v) {
     return load(panel + (k * t.vectors + v) * kLanes<T>);
   }
-  static JAXOPS_INLINE V own(const Tile<T>& t, int k, int v) { return kOfX ? splat<V>(t.x[k]) : of_panel(t, t.y, k, v); }
-  static JAXOPS_INLINE V other(const Tile<T>& t, int k, int v) { return kOfX ? of_panel(t, t.y, k, v) : splat<V>(t.x[k]); }
-  static JAXOPS_INLINE V tangent(const Tile<T>& t, int k, int v) { return kOfX ? splat<V>(t.seed[k]) : of_panel(t, t.seed, k, v); }
-  static JAXOPS_INLINE V distance(const Tile<T>& t, int v) { return load(t.distances + v * kLanes<T>, t.count - v * kLanes<T>); }
+  static JAXOPS_INLINE V own(const Tile<T>& t, int k, int v) {
+    return kOfX ? splat<V>(t.x[k]) : of_panel(t, t.y, k, v);
+  }
+  static JAXOPS_INLINE V other(const Tile<T>& t, int k, int v) {
+    return kOfX ? of_panel(t, t.y, k, v) : splat<V>(t.x[k]);
+  }
+  static JAXOPS_INLINE V tangent(const Tile<T>& t, int k, int v) {
+    return kOfX ? splat<V>(t.seed[k]) : of_panel(t, t.seed, k, v);
+  }
+  static JAXOPS_INLINE V distance(const Tile<T>& t, int v) {
+    return load(t.distances + v * kLanes<T>, t.count - v * kLanes<T>);
+  }
 
   template <int kVectors>
   __attribute__((noinline)) void run(const Tile<T> t, int first) const {
@@ -45,7 +53,8 @@ class TangentTile {
     Pack<Pack<V, Metric::kWeights>, kVectors> weights;
     Pack<V, kVectors> sums{};
     JAXOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) weights[v] = metric.weigh(splat<V>(1), distance(t, first + v));
+    for (int v = 0; v < kVectors; ++v)
+      weights[v] = metric.weigh(splat<V>(1), distance(t, first + v));
     for (int k = 0; k < t.depth; ++k) {
       JAXOPS_UNROLL
       for (int v = 0; v < kVectors; ++v) {
@@ -56,7 +65,8 @@ class TangentTile {
     JAXOPS_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const auto failed = ~is_finite(sums[v]);
-      store(t.out + (first + v) * kLanes<T>, any(failed) ? (failed ? careful(t, first + v) : sums[v]) : sums[v]);
+      store(t.out + (first + v) * kLanes<T>,
+            any(failed) ? (failed ? careful(t, first + v) : sums[v]) : sums[v]);
     }
   }
 
@@ -82,16 +92,19 @@ class Tangents {
     StateType<T> states = StateType<T>::template of<Additive<T>>();
   };
 
-  Tangents(const Constants& constants, Panels<T>& panels) : constants_(constants), panels_(panels) {}
+  Tangents(const Constants& constants, Panels<T>& panels)
+      : constants_(constants), panels_(panels) {}
 
   int strip_rows() const { return 1; }
   int strip_features() const { return kDepth; }
   void begin(const Block& block) { block_ = &block; }
 
   void pack(int64_t k, int depth) {
-    pack_transposed(block_->y.window(0, block_->columns, k, depth), kPanelWidth<T>, panels_.values[0]);
+    pack_transposed(block_->y.window(0, block_->columns, k, depth), kPanelWidth<T>,
+                    panels_.values[0]);
     if (constants_.of_x) return;
-    pack_transposed(block_->seed.window(0, block_->columns, k, depth), kPanelWidth<T>, panels_.values[1]);
+    pack_transposed(block_->seed.window(0, block_->columns, k, depth), kPanelWidth<T>,
+                    panels_.values[1]);
   }
 
   void fill(int i, int, int64_t k, int depth, States<T> strip) {
@@ -100,12 +113,15 @@ class Tangents {
     const T* seed = constants_.of_x ? view(block_->seed.row(i) + k, depth, staging[1]) : nullptr;
     const T* distances = block_->residual.template as<T>()[i];
     cover_strip<T>(1, 1, 0, block_->columns, [&](int, int vectors, int, int j) {
-      constants_.tile({x, panels_.values[0] + j * depth, constants_.of_x ? seed : panels_.values[1] + j * depth,
-                       distances + j, depth, vectors, block_->columns - j, strip.first + j});
+      constants_.tile({x, panels_.values[0] + j * depth,
+                       constants_.of_x ? seed : panels_.values[1] + j * depth, distances + j, depth,
+                       vectors, block_->columns - j, strip.first + j});
     });
   }
 
-  void consume(int i, int, States<T> states) { write(states.first, block_->columns, block_->result.row(i)); }
+  void consume(int i, int, States<T> states) {
+    write(states.first, block_->columns, block_->result.row(i));
+  }
 
  private:
   const Constants& constants_;

@@ -16,10 +16,13 @@ class KernelSum {
  public:
   static Job plan(const PairwiseProblem& problem) {
     const auto self = std::make_shared<KernelSum>(problem);
-    Job job{self->stream_.stage(32 + self->values_, [=](int64_t task) { self->sum(self->stream_.share(task)); })};
+    Job job{self->stream_.stage(32 + self->values_,
+                                [=](int64_t task) { self->sum(self->stream_.share(task)); })};
     if (self->stream_.parts > 1) {
       job.push_back({self->queries_, 8.0 * self->partials_.size(), [=](int64_t query) {
-                       self->finish(query, &self->partials_[query * self->stream_.parts * self->columns()], self->stream_.parts);
+                       self->finish(query,
+                                    &self->partials_[query * self->stream_.parts * self->columns()],
+                                    self->stream_.parts);
                      }});
     }
     return job;
@@ -42,21 +45,27 @@ class KernelSum {
     scales.fill(share.batch.x().from(share.first, d), share.count);
     LaneSums<T> sums(columns(), share.width);
     std::fill_n(sums.totals[kShift], share.width, shifts_ ? kLeastShift<T> : 0);
-    Aligned<T> weights(values_ ? std::min<int64_t>(stream_.chunk_rows, stream_.other) * share.width : 0);
+    Aligned<T> weights(values_ ? std::min<int64_t>(stream_.chunk_rows, stream_.other) * share.width
+                               : 0);
 
     stream_.run(share, true, [&](const auto& chunk, const T* distances) {
       const Rows<T> points = chunk.batch.y().from(chunk.first, d).template as<T>();
       for (int lane = 0; lane < share.width; lane += kLanes<T>) {
-        const Lanes lanes{distances + lane, values_ ? weights.data() + lane : nullptr, share.width, chunk.count, load(scales[0] + lane)};
-        profile_.is_flat() ? weigh<true>(lanes, points, sums, lane) : weigh<false>(lanes, points, sums, lane);
+        const Lanes lanes{distances + lane, values_ ? weights.data() + lane : nullptr, share.width,
+                          chunk.count, load(scales[0] + lane)};
+        profile_.is_flat() ? weigh<true>(lanes, points, sums, lane)
+                           : weigh<false>(lanes, points, sums, lane);
       }
-      add_products(weights.data(), chunk.count, share.width, {points.first + 1, points.stride}, values_, sums, kValues);
+      add_products(weights.data(), chunk.count, share.width, {points.first + 1, points.stride},
+                   values_, sums, kValues);
     });
 
     const int64_t first = share.batch.offsets[kResult] / stream_.problem.channels + share.first;
     std::vector<T> lone(columns());
     for (int q = 0; q < share.count; ++q) {
-      T* row = stream_.parts == 1 ? lone.data() : &partials_[((first + q) * stream_.parts + share.part) * columns()];
+      T* row = stream_.parts == 1
+                   ? lone.data()
+                   : &partials_[((first + q) * stream_.parts + share.part) * columns()];
       for (int64_t c = 0; c < columns(); ++c) row[c] = sums.totals[c][q];
       if (stream_.parts == 1) finish(first + q, row, 1);
     }
@@ -74,7 +83,8 @@ class KernelSum {
   void weigh(const Lanes lanes, const Rows<T> points, LaneSums<T>& sums, int lane) const {
     V logits[kBlockRows], peak = -infinity<V>();
     for (int j = 0; j < lanes.count; ++j) {
-      logits[j] = logit(splat<V>(*points[j]), lanes.scale, load(lanes.distances + j * lanes.stride));
+      logits[j] =
+          logit(splat<V>(*points[j]), lanes.scale, load(lanes.distances + j * lanes.stride));
       peak = max(logits[j], peak);
     }
     V shift = load(sums.totals[kShift] + lane);
@@ -91,7 +101,8 @@ class KernelSum {
       if (lanes.weights) store(lanes.weights + j * lanes.stride, value);
       return value;
     };
-    constexpr int kChains = 4;  // An exponential is too long for the processor to overlap by itself.
+    constexpr int kChains =
+        4;  // An exponential is too long for the processor to overlap by itself.
     Pack<V, kChains> totals{};
     int j = 0;
     for (; j + kChains <= lanes.count; j += kChains) {
@@ -114,7 +125,8 @@ class KernelSum {
     }
     const auto joined = [&](int64_t column) {
       Sum<T> sum;
-      for (int64_t p = 0; p < count; ++p) sum.add(parts[p * step + column] * parts[p * step + kShift]);
+      for (int64_t p = 0; p < count; ++p)
+        sum.add(parts[p * step + column] * parts[p * step + kShift]);
       return T(sum.value());
     };
     const T total = shifts_ ? joined(kTotal) : 1;
@@ -135,7 +147,8 @@ class KernelSum {
 }  // namespace
 
 Job plan_kernel_sum(const PairwiseProblem& problem) {
-  return problem.compute == DType::kFloat64 ? KernelSum<double>::plan(problem) : KernelSum<float>::plan(problem);
+  return problem.compute == DType::kFloat64 ? KernelSum<double>::plan(problem)
+                                            : KernelSum<float>::plan(problem);
 }
 
 }  // namespace jaxops::cpu

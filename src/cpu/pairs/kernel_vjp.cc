@@ -64,18 +64,27 @@ class Task {
         sums_(kOfX ? problem_.x_width : problem_.y_width, width_) {}
 
   void add(const Chunk& chunk, const T* distances, const PullRows<T>& pull_rows) {
-    if (chunk.fresh || !kOfX) point_at_queries(chunk.batch, kOfX ? share_.first : chunk.first, kOfX ? share_.count : chunk.count);
-    if (chunk.fresh || kOfX) point_at_points(chunk.batch, kOfX ? chunk.first : share_.first, kOfX ? chunk.count : share_.count);
+    if (chunk.fresh || !kOfX)
+      point_at_queries(chunk.batch, kOfX ? share_.first : chunk.first,
+                       kOfX ? share_.count : chunk.count);
+    if (chunk.fresh || kOfX)
+      point_at_points(chunk.batch, kOfX ? chunk.first : share_.first,
+                      kOfX ? chunk.count : share_.count);
     const bool has_values = problem_.reduction != Reduction::kLogSumExp;
     for (int lane = 0; lane < width_; lane += kLanes<T>) {
-      if (has_values) problem_.reduction == Reduction::kMean ? find_gains<true>(chunk.count, lane) : find_gains<false>(chunk.count, lane);
+      if (has_values)
+        problem_.reduction == Reduction::kMean ? find_gains<true>(chunk.count, lane)
+                                               : find_gains<false>(chunk.count, lane);
       weigh(chunk.count, lane, distances, has_values);
     }
-    if (!kOfX && has_values) add_products(weights_.data(), chunk.count, width_, g_.rows(), channels_, sums_, d_ + 1);
+    if (!kOfX && has_values)
+      add_products(weights_.data(), chunk.count, width_, g_.rows(), channels_, sums_, d_ + 1);
     const bool weighted = problem_.kind != PairwiseProblem::kKernelVjpW;
-    pull_rows({slopes_.data(), weights_.data(), distances, chunk.count, width_, kOfX ? queries_.lanes(0) : points_.lanes(0),
-               kOfX ? points_.rows() : queries_.rows(), d_, weighted ? static_cast<const T*>(chunk.batch[kWeights].data) : nullptr, sums_, 0},
-              weights_.data());
+    pull_rows(
+        {slopes_.data(), weights_.data(), distances, chunk.count, width_,
+         kOfX ? queries_.lanes(0) : points_.lanes(0), kOfX ? points_.rows() : queries_.rows(), d_,
+         weighted ? static_cast<const T*>(chunk.batch[kWeights].data) : nullptr, sums_, 0},
+        weights_.data());
   }
 
   void store_rows(T* to, int64_t columns) const {
@@ -92,7 +101,8 @@ class Task {
     totals_.point_at(Matrix{batch[kTotals], 2}.from(first), count);
     for (int i = 0; i < count; ++i) {  // A query that is masked, or has no points, gets 0.
       const T *g = g_.rows()[i], total = totals_.rows()[i][1];
-      inverse_values_[i] = total != 0 && std::any_of(g, g + channels_, [](T v) { return v != 0; }) ? 1 / total : 0;
+      inverse_values_[i] =
+          total != 0 && std::any_of(g, g + channels_, [](T v) { return v != 0; }) ? 1 / total : 0;
     }
     inverses_.point_at({{inverse_values_, kDTypeOf<T>}, 1}, count);
   }
@@ -126,7 +136,8 @@ class Task {
     const Profile<T> profile{T(problem_.profile.linear), T(problem_.profile.square)};
     V sum{};
     for (int j = 0, at = lane; j < rows; ++j, at += width_) {
-      const V distance = load(distances + at), scale = queries_(j, lane, d_), inverse = inverses_(j, lane);
+      const V distance = load(distances + at), scale = queries_(j, lane, d_),
+              inverse = inverses_(j, lane);
       const V raised = exp_logit(logit(points_(j, lane, d_), scale, distance) - totals_(j, lane));
       const V share = inverse == 0 ? V{} : raised * inverse;
       const V moved = share == 0 ? V{} : share * (has_values ? load(&slopes_[at]) : g_(j, lane));
@@ -159,14 +170,16 @@ class KernelGradient {
   static Job plan(const PairwiseProblem& problem) {
     const auto self = std::make_shared<KernelGradient>(problem);
     Job job{self->stream_.stage(48 + 2 * problem.d + 3 * problem.channels, [=](int64_t task) {
-      self->stream_.problem.kind == PairwiseProblem::kKernelVjpY ? self->template sum<false>(task) : self->template sum<true>(task);
+      self->stream_.problem.kind == PairwiseProblem::kKernelVjpY ? self->template sum<false>(task)
+                                                                 : self->template sum<true>(task);
     })};
     self->partials_.join_in(job);
     return job;
   }
 
   explicit KernelGradient(const PairwiseProblem& problem)
-      : stream_(problem, problem.kind != PairwiseProblem::kKernelVjpY, kLeastPartRows), partials_(problem, stream_.parts) {
+      : stream_(problem, problem.kind != PairwiseProblem::kKernelVjpY, kLeastPartRows),
+        partials_(problem, stream_.parts) {
     visit_metric<SlopesOf<T>>(problem.slope, problem, [&]<class Metric>(const Metric& metric) {
       if constexpr (kInKernelSums<Metric>) {
         pull_rows_ = [metric](const Pull<T>& pull, T* weights) {
@@ -184,9 +197,14 @@ class KernelGradient {
   void sum(int64_t index) {
     const auto share = stream_.share(index);
     Task<T, kOfX> task(stream_, share);
-    stream_.run(share, kOfX, [&](const auto& chunk, const T* distances) { task.add(chunk, distances, pull_rows_); });
-    const int64_t columns = stream_.problem.result_size / volume(stream_.batches.kept) / stream_.own;
-    task.store_rows(static_cast<T*>(partials_[share.part].data) + share.batch.offsets[kResult] + share.first * columns, columns);
+    stream_.run(share, kOfX, [&](const auto& chunk, const T* distances) {
+      task.add(chunk, distances, pull_rows_);
+    });
+    const int64_t columns =
+        stream_.problem.result_size / volume(stream_.batches.kept) / stream_.own;
+    task.store_rows(static_cast<T*>(partials_[share.part].data) + share.batch.offsets[kResult] +
+                        share.first * columns,
+                    columns);
   }
 
   const Stream<T> stream_;
@@ -197,7 +215,8 @@ class KernelGradient {
 }  // namespace
 
 Job plan_kernel_vjp(const PairwiseProblem& problem) {
-  return problem.compute == DType::kFloat64 ? KernelGradient<double>::plan(problem) : KernelGradient<float>::plan(problem);
+  return problem.compute == DType::kFloat64 ? KernelGradient<double>::plan(problem)
+                                            : KernelGradient<float>::plan(problem);
 }
 
 }  // namespace jaxops::cpu

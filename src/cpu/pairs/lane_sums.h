@@ -10,14 +10,16 @@ namespace jaxops::cpu {
 template <class T>
 class LaneColumns {
  public:
-  LaneColumns(int64_t columns, int width) : columns_(columns), width_(width), values_(columns * width) {}
+  LaneColumns(int64_t columns, int width)
+      : columns_(columns), width_(width), values_(columns * width) {}
 
   T* operator[](int64_t column) { return values_.data() + column * width_; }
   const T* operator[](int64_t column) const { return values_.data() + column * width_; }
 
   void fill(Matrix from, int rows) {
     for (int64_t c = 0; c < columns_; c += kDepth) {
-      pack_transposed(from.window(0, rows, c, std::min<int64_t>(kDepth, columns_ - c)), width_, (*this)[c]);
+      pack_transposed(from.window(0, rows, c, std::min<int64_t>(kDepth, columns_ - c)), width_,
+                      (*this)[c]);
     }
   }
 
@@ -39,7 +41,8 @@ struct LaneSums {
     store(totals[column] + lane, total), store(rests[column] + lane, rest);
   }
   void scale(int64_t column, int lane, Vec<T> factor) {
-    for (T* values : {totals[column] + lane, rests[column] + lane}) store(values, load(values) * factor);
+    for (T* values : {totals[column] + lane, rests[column] + lane})
+      store(values, load(values) * factor);
   }
 };
 
@@ -57,7 +60,8 @@ struct Linear {
   }
 };
 
-// sums[first + k] += factors[k] * (the sum over the chunk's rows j of g[j] slope(own[k], other[j][k]))
+// sums[first + k] += factors[k] * (the sum over the chunk's rows j of g[j] slope(own[k],
+// other[j][k]))
 template <class T>
 struct Pull {
   const T *g, *weights, *distances;  // Each is [j][width]; `weights` is what the metric makes of g.
@@ -76,8 +80,10 @@ struct Pull {
       const bool wide = lane + kPanelWidth<T> <= width;
       step = wide ? kPanelWidth<T> : kLanes<T>;
       int64_t k = 0;
-      for (; k + kColumns <= columns; k += kColumns) wide ? tile<kColumns, kTileVectors>(metric, k, lane) : tile<kColumns, 1>(metric, k, lane);
-      for (; k < columns; ++k) wide ? tile<1, kTileVectors>(metric, k, lane) : tile<1, 1>(metric, k, lane);
+      for (; k + kColumns <= columns; k += kColumns)
+        wide ? tile<kColumns, kTileVectors>(metric, k, lane) : tile<kColumns, 1>(metric, k, lane);
+      for (; k < columns; ++k)
+        wide ? tile<1, kTileVectors>(metric, k, lane) : tile<1, 1>(metric, k, lane);
     }
   }
 
@@ -94,8 +100,9 @@ struct Pull {
       for (int c = 0; c < kHeight; ++c) {
         JAXOPS_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          terms[c][v] = metric.pull(terms[c][v], {load(weights + j * width + lane + v * kLanes<T>)},
-                                    own_values(metric, a + c * width + v * kLanes<T>), splat<Vec<T>>(b[c]));
+          terms[c][v] =
+              metric.pull(terms[c][v], {load(weights + j * width + lane + v * kLanes<T>)},
+                          own_values(metric, a + c * width + v * kLanes<T>), splat<Vec<T>>(b[c]));
         }
       }
     }
@@ -112,11 +119,13 @@ struct Pull {
   }
 
   template <class Metric>
-  __attribute__((noinline)) void add(const Metric& metric, int64_t k, int lane, Vec<T> terms) const {
+  __attribute__((noinline)) void add(const Metric& metric, int64_t k, int lane,
+                                     Vec<T> terms) const {
     if (any(~is_finite(terms))) [[unlikely]] {
       Vec<T> careful{};
       for (int j = 0, at = lane; j < rows; ++j, at += width) {
-        careful += careful_term(metric, load(g + at), own_values(metric, own + k * width + lane), splat<Vec<T>>(other[j][k]), load(distances + at));
+        careful += careful_term(metric, load(g + at), own_values(metric, own + k * width + lane),
+                                splat<Vec<T>>(other[j][k]), load(distances + at));
       }
       terms = is_finite(terms) ? terms : careful;
     }
@@ -126,8 +135,10 @@ struct Pull {
 
 // sums[first + k] += the sum over j of g[j] other[j][k]
 template <class T>
-void add_products(const T* g, int rows, int width, Rows<T> other, int64_t columns, LaneSums<T>& sums, int64_t first) {
-  Pull<T>{g, g, g, rows, width, sums.totals[first], other, columns, nullptr, sums, first}.run(Linear{});
+void add_products(const T* g, int rows, int width, Rows<T> other, int64_t columns,
+                  LaneSums<T>& sums, int64_t first) {
+  Pull<T>{g, g, g, rows, width, sums.totals[first], other, columns, nullptr, sums, first}.run(
+      Linear{});
 }
 
 }  // namespace jaxops::cpu

@@ -33,7 +33,9 @@ class Sweeper {
  public:
   explicit Sweeper(const typename Kernel::Constants& constants)
       : type_(constants.states),
-        panels_(*new (thread_scratch(sizeof(Panels<T>) + type_.width * (kStripPlane + 2 * kTotalsPlane) * sizeof(T))) Panels<T>),
+        panels_(*new (thread_scratch(sizeof(Panels<T>) +
+                                     type_.width * (kStripPlane + 2 * kTotalsPlane) * sizeof(T)))
+                    Panels<T>),
         kernel_(constants, panels_),
         strip_{reinterpret_cast<T*>(&panels_ + 1), kStripPlane},
         totals_{strip_.first + type_.width * kStripPlane, kTotalsPlane},
@@ -48,7 +50,8 @@ class Sweeper {
   void compute_slice(const Block& block, int64_t begin, int64_t end, States<T> to) {
     sweep(block, begin, end, false, [&](int i, int rows) {
       for (int w = 0; w < type_.width; ++w) {
-        std::copy_n(strip_.first + w * strip_.plane, rows * block.columns, to.first + w * to.plane + i * block.columns);
+        std::copy_n(strip_.first + w * strip_.plane, rows * block.columns,
+                    to.first + w * to.plane + i * block.columns);
       }
     });
   }
@@ -56,11 +59,13 @@ class Sweeper {
   // Completes a block from the states of its slices, which are `step` apart.
   void join(const Block& block, States<T> slices, int64_t count, int64_t step) {
     for (int64_t s = 0; s < count; ++s) {
-      type_.absorb(totals_, rests_, slices + s * step, block.rows * block.columns, s == 0, s + 1 == count);
+      type_.absorb(totals_, rests_, slices + s * step, block.rows * block.columns, s == 0,
+                   s + 1 == count);
     }
     kernel_.begin(block);
     for (int i = 0, most = kernel_.strip_rows(); i < block.rows; i += most) {
-      kernel_.consume(i, std::min(most, block.rows - i), slices + ((count - 1) * step + i * block.columns));
+      kernel_.consume(i, std::min(most, block.rows - i),
+                      slices + ((count - 1) * step + i * block.columns));
     }
   }
 
@@ -113,7 +118,8 @@ struct Grid {
     const int64_t across = volume(problem.batches) * grid.column_blocks;
     const int64_t rows = problem.n * across / (kEnoughTasks / 4) / kTileRows * kTileRows;
     const int64_t most_rows = problem.d > kDepth ? kBlockRows : kBlockRowsWithoutTotals;
-    grid.rows = even_piece(problem.n, std::clamp<int64_t>(rows, kFewestBlockRows, most_rows), kTileRows);
+    grid.rows =
+        even_piece(problem.n, std::clamp<int64_t>(rows, kFewestBlockRows, most_rows), kTileRows);
     grid.row_blocks = ceil_div(problem.n, grid.rows);
     grid.blocks = across * grid.row_blocks;
     const int64_t slices =
@@ -126,11 +132,17 @@ struct Grid {
   // One that is wholly below the diagonal of a condensed result has no rows.
   Block block(const PairwiseProblem& problem, int64_t index) const {
     using enum PairwiseProblem::Kind;
-    const int64_t i = index / column_blocks % row_blocks * rows, j = index % column_blocks * columns;
+    const int64_t i = index / column_blocks % row_blocks * rows,
+                  j = index % column_blocks * columns;
     const int64_t n = problem.n, m = problem.m, d = problem.d;
     const Batch batch = Batch{&problem}.moved(problem.batches, index / column_blocks / row_blocks);
-    Block block{batch.x().from(i), batch.y().from(j), {}, batch[kWeights], d,
-                int(std::min<int64_t>(rows, n - i)), int(std::min<int64_t>(columns, m - j))};
+    Block block{batch.x().from(i),
+                batch.y().from(j),
+                {},
+                batch[kWeights],
+                d,
+                int(std::min<int64_t>(rows, n - i)),
+                int(std::min<int64_t>(columns, m - j))};
     if (problem.kind == kCondensed) {
       block.condensed = true, block.diagonal = i + 1 - j;
       block.rows = std::clamp<int64_t>(block.columns - block.diagonal, 0, block.rows);
@@ -153,10 +165,12 @@ class PairLoop {
  public:
   static Job plan(const PairwiseProblem& problem, Constants constants) {
     const double rows = double(volume(problem.batches)) * (problem.n + problem.m);
-    const double steps = (problem.d * constants.cost + 32.0) * problem.result_size + 16 * rows * problem.d;
+    const double steps =
+        (problem.d * constants.cost + 32.0) * problem.result_size + 16 * rows * problem.d;
     const auto loop = std::make_shared<PairLoop>(problem, std::move(constants));
     const Grid& grid = loop->grid_;
-    Job job{{grid.blocks * grid.slices, steps / kLanes<T> + 512 * grid.blocks, [=](int64_t task) { loop->sweep(task); }}};
+    Job job{{grid.blocks * grid.slices, steps / kLanes<T> + 512 * grid.blocks,
+             [=](int64_t task) { loop->sweep(task); }}};
     if (grid.slices > 1) {
       job.push_back({grid.blocks, double(loop->partials_.size()),
                      [=](int64_t task) { loop->join_slices(task); }});
@@ -183,11 +197,13 @@ class PairLoop {
     Sweeper<Kernel> sweeper(constants_);
     if (grid_.slices == 1) return sweeper.compute(block);
     const int64_t begin = part * grid_.slice_depth;
-    sweeper.compute_slice(block, begin, std::min(begin + grid_.slice_depth, problem_.d), slice(index, part));
+    sweeper.compute_slice(block, begin, std::min(begin + grid_.slice_depth, problem_.d),
+                          slice(index, part));
   }
 
   void join_slices(int64_t index) {
-    Sweeper<Kernel>(constants_).join(grid_.block(problem_, index), slice(index, 0), grid_.slices, slice_size());
+    Sweeper<Kernel>(constants_)
+        .join(grid_.block(problem_, index), slice(index, 0), grid_.slices, slice_size());
   }
 
   const PairwiseProblem problem_;

@@ -6,7 +6,8 @@ namespace jaxops::cpu {
 namespace {
 
 template <int kRows, int kVectors, class Metric, class T = typename Metric::Scalar>
-__attribute__((noinline)) void tile_of(const Metric metric, const typename Measure<T>::Tile& tile, const T* y, int width, States<T> out) {
+__attribute__((noinline)) void tile_of(const Metric metric, const typename Measure<T>::Tile& tile,
+                                       const T* y, int width, States<T> out) {
   Pack<Pack<StateOf<Metric, Vec<T>>, kVectors>, kRows> states{};
   auto sources = broadcast_sources<kVectors>(tile.x.first);
   const int64_t x_stride = tile.x.stride, stride = tile.stride;
@@ -18,7 +19,8 @@ __attribute__((noinline)) void tile_of(const Metric metric, const typename Measu
       JAXOPS_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         // Metrics are symmetric, and only the subtrahend can be broadcast from memory.
-        take_feature(metric, states[r][v], load(y + v * kLanes<T>), broadcast(sources[v] + r * x_stride), scale);
+        take_feature(metric, states[r][v], load(y + v * kLanes<T>),
+                     broadcast(sources[v] + r * x_stride), scale);
       }
     }
     JAXOPS_UNROLL
@@ -40,11 +42,14 @@ StateOf<Metric> reduce_pair(const Metric& metric, const RowPair& rows) {
   Pack<StateOf<Metric, Vec<T>>, kChains> chains{};
   for (int64_t start = 0; start < rows.d; start += kRun) {
     const int length = std::min<int64_t>(kRun, rows.d - start);
-    const T *a = view(rows.x + start, length, staging[0]), *b = view(rows.y + start, length, staging[1]);
+    const T *a = view(rows.x + start, length, staging[0]),
+            *b = view(rows.y + start, length, staging[1]);
     const auto take = [&](int chain, int k, int count) __attribute__((always_inline)) {
       Vec<T> weights{};
-      if (TakesWeights<Metric>) weights = load(static_cast<const T*>(rows.weights.data) + start + k, count);
-      take_feature(metric, chains[chain], load(a + k, count), load(b + k, count), scale_of(metric, weights));
+      if (TakesWeights<Metric>)
+        weights = load(static_cast<const T*>(rows.weights.data) + start + k, count);
+      take_feature(metric, chains[chain], load(a + k, count), load(b + k, count),
+                   scale_of(metric, weights));
     };
     int k = 0;
     for (; kChains > 1 && k + kChains * kStep <= length; k += kChains * kStep) {
@@ -53,7 +58,8 @@ StateOf<Metric> reduce_pair(const Metric& metric, const RowPair& rows) {
     }
     for (; k < length; k += kStep) take(0, k, length - k);
     JAXOPS_UNROLL
-    for (int c = kChains - 1; c > 0; --c) Metric::merge(chains[c / 2], std::exchange(chains[c], {}));
+    for (int c = kChains - 1; c > 0; --c)
+      Metric::merge(chains[c / 2], std::exchange(chains[c], {}));
     if (rows.d <= kRun) total = chains[0];
     if (rows.d > kRun) Metric::absorb(total, chains[0]);
   }
@@ -69,18 +75,21 @@ class MeasureOf final : public Measure<T> {
   MeasureOf(const Metric& metric, int64_t d) : Measure<T>(metric, d, kRows), metric_(metric) {}
 
   void scales(const T* weights, int count, T* to) const override {
-    for (int k = 0; k < count; k += kLanes<T>) store(to + k, scale_of(metric_, load(weights + k, count - k)));
+    for (int k = 0; k < count; k += kLanes<T>)
+      store(to + k, scale_of(metric_, load(weights + k, count - k)));
   }
 
   void tile(int height, int vectors, const typename Measure<T>::Tile& tile) const override {
     constexpr int kStep = kLanes<T>, kWide = kPanelWidth<T>;
-    if (height == kRows && vectors > 1) return tile_of<kRows, kTileVectors>(metric_, tile, tile.y, kWide, tile.out);
+    if (height == kRows && vectors > 1)
+      return tile_of<kRows, kTileVectors>(metric_, tile, tile.y, kWide, tile.out);
     if (vectors > 1) return tile_of<1, kTileVectors>(metric_, tile, tile.y, kWide, tile.out);
-    (height == kRows ? tile_of<kRows, 1, Metric> : tile_of<1, 1, Metric>)(metric_, tile, tile.y, kStep, tile.out);
+    (height == kRows ? tile_of<kRows, 1, Metric> : tile_of<1, 1, Metric>)(metric_, tile, tile.y,
+                                                                          kStep, tile.out);
   }
 
   void pair(const RowPair& rows, States<T> out) const override {
-    const auto state = reduce_pair<kCostly || TakesWeights<Metric> ? 1 : 4>(metric_, rows);
+    const auto state = reduce_pair < kCostly || TakesWeights<Metric> ? 1 : 4 > (metric_, rows);
     for (int w = 0; w < Metric::kWidth; ++w) out.first[w * out.plane] = state[w];
   }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "cpu/pairs/sieve.h"
 #include "cpu/pairs/stream.h"
 
 namespace jaxops::cpu {
@@ -21,7 +22,9 @@ struct Keys {
     return distances == distances ? flipped(Vec<Key>(distances)) : kNan;
   }
   static T distance(Key key) {
-    return key == kMissing ? infinity<T>() : key == kNan ? quiet_nan<T>() : bit_cast<T>(flipped(key));
+    return key == kMissing ? infinity<T>()
+           : key == kNan   ? quiet_nan<T>()
+                           : bit_cast<T>(flipped(key));
   }
 };
 
@@ -35,21 +38,28 @@ class Neighbours {
     int64_t index;
 
     // Without branches, which would be mispredicted half of the time.
-    bool operator<(const Entry& other) const { return (key < other.key) | ((key == other.key) & (index < other.index)); }
+    bool operator<(const Entry& other) const {
+      return (key < other.key) | ((key == other.key) & (index < other.index));
+    }
   };
 
   // A part begins with empty heaps, so it needs this many points per neighbour to pay for itself.
   static constexpr int kLeastPartRatio = 256;
   // The entries that a task may hold. Fewer take more passes over the points when k is huge.
   static constexpr int kMostEntries = 1 << 20;
+  // The features that a round sifts. More spread the cost of packing the queries for what passes,
+  // but the rounded points should stay in the second-level cache.
+  static constexpr int kRoundFeatures = 1 << 18;
 
  public:
   static Job plan(const PairwiseProblem& problem) {
     const auto self = std::make_shared<Neighbours>(problem);
     const Stream<T>& stream = self->stream_;
-    Job job{stream.stage(16, [=](int64_t task) { self->search(self->stream_.share(task)); })};
+    Job job = self->sieve_ ? self->sieve_->stages() : Job{};
+    job.push_back(stream.stage(16, [=](int64_t task) { self->search(self->stream_.share(task)); }));
     if (stream.parts > 1) {
-      job.push_back({problem.result_size / problem.k, 16.0 * self->partials_.size(), [=](int64_t query) { self->join(query); }});
+      job.push_back({problem.result_size / problem.k, 16.0 * self->partials_.size(),
+                     [=](int64_t query) { self->join(query); }});
     }
     return job;
   }
@@ -58,9 +68,12 @@ class Neighbours {
       : stream_(problem, true, kLeastPartRatio * (problem.k + 4), kMostEntries / problem.k),
         k_(problem.k),
         across_points_(problem.n < kLanes<T> / 2),
+        sieve_(Sieve::of(problem)),
         partials_(stream_.parts > 1 ? stream_.parts * problem.result_size : 0) {
-    across_points_ ? stream_.constants.suit(problem.n, problem.m, problem.d)
-                   : stream_.constants.suit(std::min(problem.m, problem.d > kDepth ? kBlockRows : problem.m), problem.n, problem.d);
+    across_points_
+        ? stream_.constants.suit(problem.n, problem.m, problem.d)
+        : stream_.constants.suit(std::min(problem.m, problem.d > kDepth ? kBlockRows : problem.m),
+                                 problem.n, problem.d);
   }
 
  private:
@@ -78,6 +91,15 @@ class Neighbours {
       replace_top(&heaps[query * k], k, {key, point});
       bars[query] = heaps[query * k].key;
     }
+
+    // Takes one point's distances to whole vectors of queries.
+    JAXOPS_INLINE void offer_to_all(int first, int width, const T* distances, int64_t point) {
+      if (!mask[point]) return;
+      for (int q = first; q < first + width; q += kLanes<T>, distances += kLanes<T>) {
+        const Vec<Key> keys = Keys<T>::of(load(distances));
+        for_each_lane(keys < load(&bars[q]), [&](int lane) { offer(q + lane, keys[lane], point); });
+      }
+    }
   };
 
   static void replace_top(Entry* heap, int64_t size, Entry entry) {
@@ -93,14 +115,20 @@ class Neighbours {
   void search(const Share& share) {
     const PairwiseProblem& problem = stream_.problem;
     Search search{k_, std::vector<Entry>(share.count * k_, {Keys<T>::kMissing, problem.m}),
-                  std::vector<Key>(share.width, std::numeric_limits<Key>::min()), std::vector<int64_t>(share.count),
+                  std::vector<Key>(share.width, std::numeric_limits<Key>::min()),
+                  std::vector<int64_t>(share.count),
                   static_cast<const uint8_t*>(share.batch[PairwiseProblem::kMask].data)};
     for (int q = 0; q < share.count; ++q) {
       const Buffer at = share.batch[PairwiseProblem::kExcluded] + (share.first + q);
       search.bars[q] = Keys<T>::kMissing;
-      search.excluded[q] = at.dtype == DType::kInt64 ? *static_cast<int64_t*>(at.data) : *static_cast<int32_t*>(at.data);
+      search.excluded[q] = at.dtype == DType::kInt64 ? *static_cast<int64_t*>(at.data)
+                                                     : *static_cast<int32_t*>(at.data);
     }
-    across_points_ ? scan_across_points(share, search) : scan_across_queries(share, search);
+    if (across_points_) {
+      scan_across_points(share, search);
+    } else {
+      sieve_ ? scan_sifted(share, search) : scan_across_queries(share, search);
+    }
 
     const int64_t first = share.batch.offsets[kResult] + share.first * k_;
     if (stream_.parts > 1) {
@@ -112,14 +140,65 @@ class Neighbours {
 
   void scan_across_queries(const Share& share, Search& search) const {
     stream_.run(share, true, [&](const auto& chunk, const T* distances) {
-      for (int64_t point = chunk.first; point < chunk.first + chunk.count; ++point, distances += share.width) {
-        if (!search.mask[point]) continue;
-        for (int q = 0; q < share.width; q += kLanes<T>) {
-          const Vec<Key> keys = Keys<T>::of(load(distances + q));
-          for_each_lane(keys < load(&search.bars[q]), [&](int lane) { search.offer(q + lane, keys[lane], point); });
-        }
-      }
+      for (int j = 0; j < chunk.count; ++j)
+        search.offer_to_all(0, share.width, distances + j * share.width, chunk.first + j);
     });
+  }
+
+  // Each round sifts some points, and then measures those that passed for a vector of queries.
+  void scan_sifted(const Share& share, Search& search) const {
+    const int64_t d = stream_.problem.d, begin = share.begin * stream_.chunk_rows;
+    const int64_t end = std::min(share.end * stream_.chunk_rows, stream_.other);
+    const Matrix x = share.batch.x(), y = share.batch.y();
+    const int64_t row_bytes = d * size_of(y.first.dtype), most = stream_.chunk_rows;
+    Sieve::Queries queries(*sieve_, share.batch_index, share.first, share.count);
+    Sweeper<Distances<T>> sweeper(stream_.constants);
+    std::vector<std::vector<int64_t>> passed(share.width / kLanes<T>);
+    std::vector<char> gathered(most * row_bytes);
+    Aligned<T> distances(most * share.width);
+    const auto measure = [&](Matrix points, int count, int q, int width, bool again) {
+      sweeper.compute({points,
+                       x.from(share.first + q),
+                       {{distances.data(), kDTypeOf<T>}, width},
+                       {},
+                       d,
+                       count,
+                       std::min(width, share.count - q)},
+                      again);
+    };
+
+    // Where much passes, the sieve rests for as many points again as have been seen.
+    for (int64_t first = begin, resumes = begin + kLanes<T> * k_, count; first < end;
+         first += count) {
+      if (first < resumes) {
+        count = std::min(most, end - first);
+        measure(y.from(first), count, 0, share.width, false);
+        for (int j = 0; j < count; ++j)
+          search.offer_to_all(0, share.width, &distances[j * share.width], first + j);
+        continue;
+      }
+      count = std::min({end - first, round_up((first - begin) / 2, kTileRows),
+                        ceil_div(kRoundFeatures, d * kTileRows) * kTileRows});
+      for (int q = 0; q < share.count; ++q)
+        queries.limit(
+            q, search.bars[q] == Keys<T>::kMissing ? NAN : Keys<T>::distance(search.bars[q]));
+      queries.sift(first, count, passed.data());
+      int64_t total = 0;
+      for (int q = 0; auto& points : passed) {
+        std::erase_if(points, [&](int64_t point) { return !search.mask[point]; });
+        for (int64_t done = 0, size = points.size(); done < size; done += most) {
+          const int rows = std::min(most, size - done);
+          for (int j = 0; j < rows; ++j)
+            std::memcpy(&gathered[j * row_bytes], y.row(points[done + j]).data, row_bytes);
+          measure({{gathered.data(), y.first.dtype}, d}, rows, q, kLanes<T>, done > 0);
+          for (int j = 0; j < rows; ++j)
+            search.offer_to_all(q, kLanes<T>, &distances[j * kLanes<T>], points[done + j]);
+        }
+        total += points.size(), q += kLanes<T>;
+        points.clear();
+      }
+      if (3 * total > count * int64_t(passed.size())) resumes = 2 * first - begin;
+    }
   }
 
   // For too few queries to fill the lanes.
@@ -130,13 +209,19 @@ class Neighbours {
     const int64_t end = std::min(share.end * stream_.chunk_rows, stream_.other);
     for (int64_t first = share.begin * stream_.chunk_rows; first < end; first += kPoints) {
       const int count = std::min<int64_t>(kPoints, end - first);
-      sweeper.compute({share.batch.x().from(share.first), share.batch.y().from(first), {{distances, kDTypeOf<T>}, kPoints},
-                       share.batch[kWeights], stream_.problem.d, share.count, count});
+      sweeper.compute({share.batch.x().from(share.first),
+                       share.batch.y().from(first),
+                       {{distances, kDTypeOf<T>}, kPoints},
+                       share.batch[kWeights],
+                       stream_.problem.d,
+                       share.count,
+                       count});
       for (int q = 0; q < share.count; ++q) {
         for (int j = 0; j < count; j += kLanes<T>) {
           const Vec<Key> keys = Keys<T>::of(load(&distances[q][j]));
           for_each_lane(keys < search.bars[q], [&](int lane) {
-            if (j + lane < count && search.mask[first + j + lane]) search.offer(q, keys[lane], first + j + lane);
+            if (j + lane < count && search.mask[first + j + lane])
+              search.offer(q, keys[lane], first + j + lane);
           });
         }
       }
@@ -169,13 +254,15 @@ class Neighbours {
   Stream<T> stream_;
   const int64_t k_;
   const bool across_points_;
-  std::vector<Entry> partials_;  // [part][result], if there are several parts.
+  const std::shared_ptr<Sieve> sieve_;  // Or null.
+  std::vector<Entry> partials_;         // [part][result], if there are several parts.
 };
 
 }  // namespace
 
 Job plan_neighbours(const PairwiseProblem& problem) {
-  return problem.compute == DType::kFloat64 ? Neighbours<double>::plan(problem) : Neighbours<float>::plan(problem);
+  return problem.compute == DType::kFloat64 ? Neighbours<double>::plan(problem)
+                                            : Neighbours<float>::plan(problem);
 }
 
 }  // namespace jaxops::cpu

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "common/sum.h"
-#include "cpu/pairs/block.h"
 #include "cpu/job.h"
+#include "cpu/pairs/block.h"
 
 namespace jaxops::cpu {
 
@@ -13,15 +13,21 @@ template <class T>
 class Partials {
  public:
   Partials(const PairwiseProblem& problem, int64_t parts)
-      : result_(problem.arrays[kResult]), size_(problem.result_size), parts_(parts), values_(parts > 1 ? parts * size_ : 0) {}
+      : result_(problem.arrays[kResult]),
+        size_(problem.result_size),
+        parts_(parts),
+        values_(parts > 1 ? parts * size_ : 0) {}
 
   // Where a part puts its share. It is laid out as the result is.
-  Buffer operator[](int64_t part) { return parts_ == 1 ? result_ : Buffer{&values_[part * size_], kDTypeOf<T>}; }
+  Buffer operator[](int64_t part) {
+    return parts_ == 1 ? result_ : Buffer{&values_[part * size_], kDTypeOf<T>};
+  }
 
   // Adds a stage that sums the parts, if there are several. The job must keep this object alive.
   void join_in(Job& job) const {
     if (parts_ == 1) return;
-    job.push_back({ceil_div(size_, kJoined), double(values_.size()), [this](int64_t task) { join(task * kJoined); }});
+    job.push_back({ceil_div(size_, kJoined), double(values_.size()),
+                   [this](int64_t task) { join(task * kJoined); }});
   }
 
  private:
@@ -33,7 +39,8 @@ class Partials {
     write_with(result_ + first, count, staging, [&](T* out) {
       for (int i = 0; i < count; i += kLanes<T>) {
         Vec<T> total{}, rest{};
-        for (int64_t part = 0; part < parts_; ++part) carry(total, rest += load(&values_[part * size_ + first + i], count - i));
+        for (int64_t part = 0; part < parts_; ++part)
+          carry(total, rest += load(&values_[part * size_ + first + i], count - i));
         store(out + i, total, count - i);
       }
     });

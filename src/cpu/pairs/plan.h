@@ -14,6 +14,4 @@ Job plan_kernel_sum(const PairwiseProblem& problem);
 Job plan_kernel_vjp(const PairwiseProblem& problem);
 Job plan_squareform(const PairwiseProblem& problem);
 
-Job plan_pairwise(const PairwiseProblem& problem);
-
 }  // namespace jaxops::cpu

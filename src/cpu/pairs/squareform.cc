@@ -16,7 +16,8 @@ void move_rows(const Batch& batch, int64_t top, int64_t bottom) {
   const auto* from = static_cast<const Element*>(batch[kX].data);
   auto* to = static_cast<Element*>(batch[kResult].data);
   if (batch.problem->kind == PairwiseProblem::kToCondensed) {
-    for (int64_t i = top; i < bottom; ++i) std::copy_n(from + i * n + i + 1, n - i - 1, to + condensed_start(i, n));
+    for (int64_t i = top; i < bottom; ++i)
+      std::copy_n(from + i * n + i + 1, n - i - 1, to + condensed_start(i, n));
     return;
   }
   for (int64_t left = 0; left < bottom; left += kSide) {
@@ -37,11 +38,15 @@ void move_rows(const Batch& batch, int64_t top, int64_t bottom) {
 
 Job plan_squareform(const PairwiseProblem& problem) {
   const int size = size_of(problem.arrays[kResult].dtype);
-  const auto move = size == 1 ? move_rows<uint8_t> : size == 2 ? move_rows<uint16_t> : size == 4 ? move_rows<uint32_t> : move_rows<uint64_t>;
+  const auto move = size == 1   ? move_rows<uint8_t>
+                    : size == 2 ? move_rows<uint16_t>
+                    : size == 4 ? move_rows<uint32_t>
+                                : move_rows<uint64_t>;
   const int64_t bands = ceil_div(problem.n, kSide);
   return {{volume(problem.batches) * bands, 2.0 * problem.result_size, [=](int64_t task) {
              const int64_t top = task % bands * kSide;
-             move(Batch{&problem}.moved(problem.batches, task / bands), top, std::min(top + kSide, problem.n));
+             move(Batch{&problem}.moved(problem.batches, task / bands), top,
+                  std::min(top + kSide, problem.n));
            }}};
 }
 

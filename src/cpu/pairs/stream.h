@@ -16,7 +16,7 @@ struct Stream {
   // A task's share: some own rows of one batch, against some of the chunks.
   struct Share {
     Batch batch;
-    int64_t part, first;
+    int64_t batch_index, part, first;
     int count, width;  // Own rows, and those rounded up to whole vectors.
     int64_t begin, end;
   };
@@ -42,7 +42,8 @@ struct Stream {
   int64_t groups, chunks, parts;
 
   // A part has at least `least_part` other rows, and a group at most `most_group` own rows.
-  Stream(const PairwiseProblem& problem, bool owns_x, int64_t least_part, int64_t most_group = kBlockColumns<T>)
+  Stream(const PairwiseProblem& problem, bool owns_x, int64_t least_part,
+         int64_t most_group = kBlockColumns<T>)
       : problem(problem),
         constants(problem),
         own(owns_x ? problem.n : problem.m),
@@ -50,12 +51,15 @@ struct Stream {
         batches(partition(problem.batches, kResult)),
         chunk_rows(problem.d > kDepth ? kBlockRows : kChunkRows) {
     const int64_t kept = volume(batches.kept);
-    const int64_t widest = problem.d < kWideFrom ? kPanelWidth<T> : std::min<int64_t>(most_group, kBlockColumns<T>);
-    const int64_t panels = std::max<int64_t>(std::min(kept * own / (kEnoughTasks / 2), widest) / kPanelWidth<T>, 1);
+    const int64_t widest =
+        problem.d < kWideFrom ? kPanelWidth<T> : std::min<int64_t>(most_group, kBlockColumns<T>);
+    const int64_t panels =
+        std::max<int64_t>(std::min(kept * own / (kEnoughTasks / 2), widest) / kPanelWidth<T>, 1);
     group_rows = std::min(panels * kPanelWidth<T>, std::max<int64_t>(most_group, 1));
     groups = ceil_div(own, group_rows);
     chunks = volume(batches.summed) * ceil_div(other, chunk_rows);
-    parts = std::clamp<int64_t>(volume(batches.summed) * other / least_part, 1, ceil_div(kEnoughTasks / 4, kept * groups));
+    parts = std::clamp<int64_t>(volume(batches.summed) * other / least_part, 1,
+                                ceil_div(kEnoughTasks / 4, kept * groups));
   }
 
   // The first stage of a job, whose tasks take `cost` instructions per pair beyond the distance.
@@ -69,8 +73,14 @@ struct Stream {
   Share share(int64_t task) const {
     const int64_t part = task % parts, first = task / parts % groups * group_rows;
     const int count = std::min<int64_t>(group_rows, own - first);
-    return {Batch{&problem}.moved(batches.kept, task / parts / groups), part, first, count, int(round_up(count, kLanes<T>)),
-            chunks * part / parts, chunks * (part + 1) / parts};
+    return {Batch{&problem}.moved(batches.kept, task / parts / groups),
+            task / parts / groups,
+            part,
+            first,
+            count,
+            int(round_up(count, kLanes<T>)),
+            chunks * part / parts,
+            chunks * (part + 1) / parts};
   }
 
   // Calls visit(chunk, distances) for each chunk. Other row j has its distances from j * width on,
@@ -87,8 +97,13 @@ struct Stream {
       chunk.first = c % per_batch * chunk_rows;
       chunk.count = std::min<int64_t>(chunk_rows, other - chunk.first);
       const Matrix x = chunk.batch.x(), y = chunk.batch.y();
-      sweeper.compute({(owns_x ? y : x).from(chunk.first), (owns_x ? x : y).from(share.first),
-                       {{distances.data(), kDTypeOf<T>}, share.width}, chunk.batch[kWeights], problem.d, chunk.count, share.count},
+      sweeper.compute({(owns_x ? y : x).from(chunk.first),
+                       (owns_x ? x : y).from(share.first),
+                       {{distances.data(), kDTypeOf<T>}, share.width},
+                       chunk.batch[kWeights],
+                       problem.d,
+                       chunk.count,
+                       share.count},
                       !chunk.fresh);
       visit(chunk, distances.data());
     }

@@ -13,8 +13,8 @@ class TermsOf final : public Terms<T> {
 
  public:
   explicit TermsOf(const Metric& metric) : Terms<T>(Metric::kCost), metric_(metric) {
- static_assert(Metric::kWeights <= 3);
-}
+    static_assert(Metric::kWeights <= 3);
+  }
 
   void weigh(const T* g, const T* distances, int count, T* weights) const override {
     for (int p = 0; p < count; p += kLanes<T>) {
@@ -47,10 +47,12 @@ class TermsOf final : public Terms<T> {
     return sum;
   }
 
-  void pull_pair(T g, T distance, const T* own, const T* other, int count, T* totals, T* rests) const override {
+  void pull_pair(T g, T distance, const T* own, const T* other, int count, T* totals,
+                 T* rests) const override {
     for (int k = 0; k < count; k += kLanes<T>) {
       V total = load(totals + k);
-      V rest = load(rests + k) + term(g, load(own + k, count - k), load(other + k, count - k), distance);
+      V rest =
+          load(rests + k) + term(g, load(own + k, count - k), load(other + k, count - k), distance);
       carry(total, rest);
       store(totals + k, total), store(rests + k, rest);
     }
@@ -98,7 +100,9 @@ class TermsOf final : public Terms<T> {
 template <class T>
 std::shared_ptr<const Terms<T>> Terms<T>::of(const PairwiseProblem& problem) {
   const Terms* terms = nullptr;
-  visit_metric<SlopesOf<T>>(problem.slope, problem, [&]<class Metric>(const Metric& metric) { terms = new TermsOf<Metric>(metric); });
+  visit_metric<SlopesOf<T>>(problem.slope, problem, [&]<class Metric>(const Metric& metric) {
+    terms = new TermsOf<Metric>(metric);
+  });
   return std::shared_ptr<const Terms>(terms);
 }
 

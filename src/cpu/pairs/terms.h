@@ -34,7 +34,8 @@ class Terms {
   virtual Vec<T> pull_carefully(Vec<T> own, const T* other, int depth, Buffer g, const T* distances,
                                 int64_t step) const = 0;
   // Adds one pair's terms for `count` features to compensated sums, which have whole vectors.
-  virtual void pull_pair(T g, T distance, const T* own, const T* other, int count, T* totals, T* rests) const = 0;
+  virtual void pull_pair(T g, T distance, const T* own, const T* other, int count, T* totals,
+                         T* rests) const = 0;
 
   const int cost;
 

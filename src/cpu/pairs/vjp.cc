@@ -52,7 +52,6 @@ class Gradient {
   }
 
  private:
-  
   using Offsets = std::array<int64_t, PairwiseProblem::kRoles>;
   struct Patch {
     Offsets offsets;
@@ -181,18 +180,21 @@ template <class T>
 void pull_few(const Terms<T>& terms, const Batch& kept, const Axes& summed) {
   const PairwiseProblem& problem = *kept.problem;
   const bool of_x = problem.kind == PairwiseProblem::kVjpX;
-  const int64_t d = problem.d, own = of_x ? problem.n : problem.m, others = of_x ? problem.m : problem.n;
+  const int64_t d = problem.d, own = of_x ? problem.n : problem.m,
+                others = of_x ? problem.m : problem.n;
   T totals[kMostFeatures], rests[kMostFeatures], staging[2][kMostFeatures];
   for (int64_t r = 0; r < own; ++r) {
     for (int64_t k = 0; k < d; k += kMostFeatures) {
       const int count = std::min<int64_t>(kMostFeatures, d - k);
-      for (int c = 0; c < count; c += kLanes<T>) store(totals + c, Vec<T>{}), store(rests + c, Vec<T>{});
+      for (int c = 0; c < count; c += kLanes<T>)
+        store(totals + c, Vec<T>{}), store(rests + c, Vec<T>{});
       for_each_batch(kept, summed, 0, volume(summed), [&](int64_t, const Batch& batch) {
         const T* a = view(batch[of_x ? kX : kY] + (r * d + k), count, staging[0]);
         for (int64_t j = 0; j < others; ++j) {
           const int64_t pair = of_x ? r * problem.m + j : j * problem.m + r;
           terms.pull_pair(read_one<T>(batch[kSeed] + pair), read_one<T>(batch[kResidual] + pair), a,
-                          view(batch[of_x ? kY : kX] + (j * d + k), count, staging[1]), count, totals, rests);
+                          view(batch[of_x ? kY : kX] + (j * d + k), count, staging[1]), count,
+                          totals, rests);
         }
       });
       write(totals, count, kept[kResult] + (r * d + k));
@@ -206,10 +208,14 @@ Job plan(const PairwiseProblem& problem) {
   const Partition batches = partition(problem.batches, kResult);
   const int64_t kept = volume(batches.kept), pairs = problem.n * problem.m;
   if (pairs > kFewPairs || kept < kEnoughTasks) return Gradient<T>::plan(problem, terms);
-  const double instructions = double(volume(problem.batches)) * pairs * (60 + ceil_div(problem.d, kLanes<T>) * (terms->cost + 20));
+  const double instructions = double(volume(problem.batches)) * pairs *
+                              (60 + ceil_div(problem.d, kLanes<T>) * (terms->cost + 20));
   return {{kEnoughTasks, instructions, [=](int64_t task) {
-             const int64_t first = kept * task / kEnoughTasks, count = kept * (task + 1) / kEnoughTasks - first;
-             for_each_batch(Batch{&problem}, batches.kept, first, count, [&](int64_t, const Batch& batch) { pull_few(*terms, batch, batches.summed); });
+             const int64_t first = kept * task / kEnoughTasks,
+                           count = kept * (task + 1) / kEnoughTasks - first;
+             for_each_batch(
+                 Batch{&problem}, batches.kept, first, count,
+                 [&](int64_t, const Batch& batch) { pull_few(*terms, batch, batches.summed); });
            }}};
 }
 

@@ -24,14 +24,6 @@ JAXOPS_INLINE V greater(V a, V b) {
   return a < b ? b : a;
 }
 
-// Lane i holds i.
-template <class K>
-JAXOPS_INLINE Vec<K> lane_numbers() {
-  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
-    return Vec<K>{kLane...};
-  }(std::make_integer_sequence<int, kLanes<K>>{});
-}
-
 // Lane i is that of `set` where i has the bit kBit, and otherwise that of `clear`.
 template <int kBit, class K>
 JAXOPS_INLINE Vec<K> blend(Vec<K> clear, Vec<K> set) {
