@@ -11,7 +11,8 @@ def wide(a):
 def assert_within(actual, expected, bound, scale=None):
     """`bound` is float32's, relative to `scale`, which by default is the expected value.
 
-    float64 gets it in proportion. A half type gets one rounding on top of it.
+    float64 gets it in proportion. A half type gets one rounding on top of it. Returns the largest
+    share of the bound that an error takes.
     """
     assert actual.shape == np.shape(expected)
     info = jnp.finfo(actual.dtype)
@@ -27,6 +28,7 @@ def assert_within(actual, expected, bound, scale=None):
         error = np.abs(wide(actual) - expected)
         worst = np.max(error / allowed, where=finite & (error != 0), initial=0)
     assert worst <= 1, f"the error is {worst} times the bound"
+    return worst
 
 
 def softplus(x):

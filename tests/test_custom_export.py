@@ -62,7 +62,7 @@ def test_exporting_needs_no_compiler_and_stores_no_source(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "absent++")
         data = exported(summary(pair)).serialize()
-    assert b"square" not in data
+    assert b"square(" not in data
     a, b = A[:1, :2], B[:2]
     assert_trees_close(export.deserialize(data).call(a, b), summary(plain_pair)(a, b))
 

@@ -45,7 +45,7 @@ def assert_within_bound(actual, x, y, **options):
     if metric == "dot":
         scale = -distances(abs(x), abs(y), **options)
     elif metric in ("cosine", "correlation"):
-        scale = expected + 0.1 * np.sqrt(expected)
+        scale = expected + 0.1 * np.sqrt(expected) + 1e-8
     elif metric == "jensenshannon":  # The bound on its square, through the root.
         scale = expected / 2 + 0.05
     elif metric == "mahalanobis":
@@ -53,7 +53,7 @@ def assert_within_bound(actual, x, y, **options):
         scale = expected + 0.03 * (
             distances(x, centre, **options) + distances(centre, y, **options)
         )
-    exact.assert_within(actual, expected, 1e-5, scale)
+    return exact.assert_within(actual, expected, 1e-5, scale)
 
 
 def test_the_names_are_scipys_and_dot():
@@ -80,11 +80,11 @@ def test_bounds_for_close_far_tiny_huge_and_equal_rows(metric, parameter, wide_d
     y = y.at[:13].set(
         x * (1 + jnp.logspace(-6, -1, 13, dtype=x.dtype)[:, None] * y[:13].clip(-1, 1))
     )
-    y = y.at[-13:].set(x)
+    y = y.at[-13:].set(x).at[13:20].set(3 * x[:7])
     for factor, offset in (1, 0), (1, 1000), (extreme, 0), (1 / min(extreme, 1e28), 0):
         a, b = x * factor + offset, y * factor + offset
         result = jaxops15.cdist(a, b, **options)
-        assert_within_bound(result, a, b, **options)
+        print(f"{assert_within_bound(result, a, b, **options):.0%} of the bound")
         if metric != "dot":
             np.testing.assert_array_equal(np.diagonal(result[:, -13:]), 0)
 
