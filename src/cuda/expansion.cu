@@ -110,7 +110,6 @@ struct Probe {
   static constexpr int kThreads = 128, kResident = 8;
 
   Expansion expansion;
-  int64_t batches;
   float threshold;
 
   JAXOPS_DEVICE void operator()(Shared&) const {
@@ -121,12 +120,12 @@ struct Probe {
     const auto pick = [&](uint64_t step, uint64_t count) {
       return int64_t(static_cast<unsigned __int128>(sample * step) * count >> 64);
     };
-    const Pairs::Offsets at = e.pairs.batches.locate(pick(0xd1b54a32d192ed03, batches));
+    const Pairs::Offsets at = e.pairs.batches.locate(pick(0xd1b54a32d192ed03, e.batches));
     const Pair pair{pick(0xabc98388fb8fac03, e.pairs.n), pick(0x8cb92ba72f3d8dd7, e.pairs.m)};
     const float squared =
         reduce_features<Additive<float>, false>(e.pairs.rows(at, pair, 0, e.pairs.d), kWarp,
                                                 [](Pack<float, 1>& sum, float x, float y, float) {
-                                                  SqEuclidean<float>().step(sum, x, y);
+                                                  SqEuclidean<float>::step(sum, x, y);
                                                 })[0];
     const Pair rows = e.numbers(at, pair);
     const float norms = load(e.scales + rows.i).norm + load(e.scales + rows.j).norm;
@@ -147,8 +146,7 @@ void Expansion::pack(const Device& device) const {
 }
 
 void Expansion::probe(const Device& device, float threshold) const {
-  const int64_t batches = pairs.result_size / (pairs.n * pairs.m);
-  launch(device, ceil_div(samples * kWarp, Probe::kThreads), Probe{*this, batches, threshold});
+  launch(device, ceil_div(samples * kWarp, Probe::kThreads), Probe{*this, threshold});
 }
 
 }  // namespace jaxops::cuda

@@ -20,7 +20,7 @@ struct alignas(8) RowScale {
 // once. A tile of zeros follows, and a tile's rows can be read without regard to edges.
 struct Expansion {
   Pairs pairs;
-  int64_t x_rows = 0, y_rows = 0, chunks;
+  int64_t batches, x_rows, y_rows, chunks;
   // Batches that pair up have an origin each. Otherwise all share one.
   int64_t origin_count;
   Divisor features, x_rows_per_origin, y_rows_per_origin;
@@ -35,14 +35,13 @@ struct Expansion {
 
   explicit Expansion(const PairwiseProblem& problem)
       : pairs(problem),
+        batches(volume(problem.batches)),
         x_rows(problem.n * volume(partition(problem.batches, kX).kept)),
         y_rows(problem.m * volume(partition(problem.batches, kY).kept)),
         chunks(ceil_div(problem.d, kChunkFeatures)),
         features(problem.d),
-
         samples(std::clamp<int64_t>(problem.result_size / kFewestSamples, kFewestSamples,
                                     kMostSamples)) {
-    const int64_t batches = volume(problem.batches);
     origin_count = x_rows == batches * problem.n && y_rows == batches * problem.m ? batches : 1;
     x_rows_per_origin = x_rows / origin_count, y_rows_per_origin = y_rows / origin_count;
   }

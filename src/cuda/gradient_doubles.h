@@ -105,7 +105,8 @@ struct DoublesGradient : TensorGradient {
       const float limit = closeness * across_lanes(largest, 4, [](float a, float b) {
                             return max_magnitude(a, b);
                           });
-      if (fragment_quad() == 0) shared.limits[own_row(r)] = kSquared ? limit * limit : limit;
+      if (fragment_quad() == 0)
+        shared.limits[own_row(r)] = kSquared ? factor * limit * limit : limit;
     }
   }
 
@@ -160,7 +161,7 @@ struct DoublesGradient : TensorGradient {
       for (int e = 0; e < kRun; ++e) {
         const int i = first.own + (of_x ? 0 : e), j = first.other + (of_x ? e : 0);
         const float distance = bit_cast<float>(fetched.distances[s][e]);
-        const float weight = g[e] * (kSquared ? 2 : approximate_reciprocal(distance));
+        const float weight = g[e] * (kSquared ? 2 * factor : approximate_reciprocal(distance));
         const bool silent = g[e] == 0 || distance == 0;
         const bool safe = distance > limits[i] && is_finite(distance) &&
                           abs(weight) >= Format<float>::kLeast && is_finite(weight);

@@ -152,18 +152,19 @@ struct HalvesGradient : TensorGradient {
     Run<float> errors;
     JAXOPS_UNROLL
     for (int j = 0; j < kRun; ++j) errors[j] = error * approximate_sqrt(fetched.scales[j].norm);
+    const float unscale = 1 / factor;
     Square scaled;
     JAXOPS_UNROLL
     for (int i = 0; i < kRun; ++i) {
       Run<float> w;
       JAXOPS_UNROLL
       for (int j = 0; j < kRun; ++j) {
-        const float distance = kSquared ? approximate_sqrt(distances[i][j]) : distances[i][j];
+        const float distance =
+            kSquared ? approximate_sqrt(distances[i][j] * unscale) : distances[i][j];
         const bool silent = g[i][j] == 0 || (!kSquared && distance == 0);
-        w[j] =
-            silent
-                ? 0
-                : nan_if_underflowed(g[i][j] * (kSquared ? 2 : approximate_reciprocal(distance)));
+        w[j] = silent ? 0
+                      : nan_if_underflowed(
+                            g[i][j] * (kSquared ? 2 * factor : approximate_reciprocal(distance)));
         if (!silent) sums.margins[i] += fma(abs(w[j]), distance - errors[j], -kLeastTerm);
         scaled[i][j] = w[j] * fetched.scales[j].factor;
       }

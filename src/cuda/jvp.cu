@@ -3,10 +3,8 @@
 namespace jaxops::cuda {
 
 void run_jvp(const PairwiseProblem& problem, const Device& device, Scratch scratch) {
-  visit_metric(problem, [&]<class Metric>(const Metric& metric) {
-    if constexpr (Differentiable<Metric>) {
-      run_direct(Tangent<Metric>(metric, problem), problem, device, scratch);
-    }
+  visit_slope(problem, [&]<class Metric>(const Metric& metric) {
+    run_direct(Tangent<Metric>(metric, problem), problem, device, scratch);
   });
 }
 

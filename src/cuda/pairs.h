@@ -1,8 +1,9 @@
-// What every pairwise kernel shares: its arrays, its tiles, and one pair reduced by a few lanes.
+// What every pairwise kernel shares: its arrays, and one pair reduced by a few lanes.
 #pragma once
 
 #include "cuda/pairwise.h"
 #include "cuda/teams.h"
+#include "cuda/tiling.h"
 #include "cuda/walk.h"
 #include "ops/metric_list.h"
 
@@ -10,19 +11,18 @@ namespace jaxops::cuda {
 
 using Role = PairwiseProblem::Role;
 inline constexpr Role kX = Role::kX, kY = Role::kY, kSeed = Role::kSeed,
-                      kResidual = Role::kResidual, kResult = Role::kResult;
+                      kResidual = Role::kResidual, kResult = Role::kResult,
+                      kWeights = Role::kWeights, kTotals = Role::kTotals;
 
 // Terms that are summed plainly before they join a compensated total. At most this many half
 // roundings accumulate, and fewer cost more compensation.
 inline constexpr int kPlainTerms = 128;
 
-struct Pair {
-  int64_t i, j;
-};
+JAXOPS_DEVICE int lane_index() { return thread_index() % kWarp; }
 
-// Some features of one pair's rows, and the tangent and the distance if a derivative needs them.
+// Some features of one pair's rows. `extra` is the tangent of one of them, or else the weights.
 struct Rows {
-  Buffer x, y, seed, distance;
+  Buffer x, y, extra, distance;
   int64_t d;
   bool plain;
 };
@@ -31,8 +31,9 @@ struct Pairs {
   using Offsets = Walk<Role::kRoles>::Offsets;
 
   Buffer arrays[Role::kRoles];
-  int64_t n, m, d, result_size;
-  bool of_x;  // Whether a derivative is with respect to x.
+  int64_t n, m, d, x_width, y_width, result_size;
+  bool of_x;  // False for the distances' derivatives with respect to y.
+  bool condensed;
   bool plain[Role::kRoles];
   Walk<Role::kRoles> batches;
 
@@ -40,15 +41,20 @@ struct Pairs {
       : n(problem.n),
         m(problem.m),
         d(problem.d),
+        x_width(problem.x_width),
+        y_width(problem.y_width),
         result_size(problem.result_size),
-        of_x(problem.kind == PairwiseProblem::kVjpX || problem.kind == PairwiseProblem::kJvpX),
+        of_x(problem.kind != PairwiseProblem::kVjpY && problem.kind != PairwiseProblem::kJvpY),
+        condensed(problem.kind == PairwiseProblem::kCondensed),
         batches(sums_last(partition(problem.batches, kResult))) {
     using enum PairwiseProblem::Kind;
     const bool vjp = problem.kind == kVjpX || problem.kind == kVjpY;
-    const int64_t widths[] = {d, d, vjp ? m : d, m, vjp ? d : m};
+    // Rows of a length that is no multiple of a run, or of many lengths, have unaligned runs.
+    const int64_t lengths[Role::kRoles] = {
+        d | x_width, d | y_width, vjp ? m : d, m, vjp ? d : condensed ? 1 : m, d, 1};
     for (int role = 0; role < Role::kRoles; ++role) {
       arrays[role] = problem.arrays[role];
-      plain[role] = arrays[role].dtype == problem.compute && widths[role] % kRun == 0 &&
+      plain[role] = arrays[role].dtype == problem.compute && lengths[role] % kRun == 0 &&
                     is_aligned<Run<float>>(arrays[role].data);
     }
   }
@@ -57,40 +63,51 @@ struct Pairs {
   JAXOPS_DEVICE bool plain_gradient() const {
     return plain_rows() && plain[kSeed] && plain[kResidual];
   }
+  JAXOPS_DEVICE bool has(Pair pair) const {
+    return pair.i < n && pair.j < m && (!condensed || pair.i < pair.j);
+  }
+
+  // Where a batch of an array of known dtype begins.
+  template <class T>
+  JAXOPS_DEVICE const T* start(Role role, const Offsets& at) const {
+    return static_cast<const T*>(arrays[role].data) + at[role];
+  }
 
   JAXOPS_DEVICE Rows rows(const Offsets& at, Pair pair, int64_t begin, int64_t end) const {
-    return {arrays[kX] + (at[kX] + pair.i * d + begin),
-            arrays[kY] + (at[kY] + pair.j * d + begin),
-            arrays[kSeed] + (at[kSeed] + (of_x ? pair.i : pair.j) * d + begin),
+    return {arrays[kX] + (at[kX] + pair.i * x_width + begin),
+            arrays[kY] + (at[kY] + pair.j * y_width + begin),
+            arrays[kWeights].data
+                ? arrays[kWeights] + (at[kWeights] + begin)
+                : arrays[kSeed] + (at[kSeed] + (of_x ? pair.i : pair.j) * d + begin),
             arrays[kResidual] + (at[kResidual] + pair.i * m + pair.j),
             end - begin,
             plain_rows()};
   }
-  JAXOPS_DEVICE int64_t result_index(const Offsets& at, Pair pair) const {
-    return at[kResult] + pair.i * m + pair.j;
+
+  // A pair's place in its batch of the result.
+  JAXOPS_DEVICE int64_t place(Pair pair) const {
+    return (condensed ? condensed_start(pair.i, n) - pair.i - 1 : pair.i * m) + pair.j;
   }
-};
 
-// Square tiles of every batch's pairs, numbered along the rows.
-struct Tiling {
-  struct Tile {
-    int64_t batch;
-    Pair corner;
-  };
-
-  int side;
-  Divisor across, down;
-  int64_t count;
-
-  Tiling(const PairwiseProblem& problem, int side)
-      : side(side),
-        across(ceil_div(problem.m, side)),
-        down(ceil_div(problem.n, side)),
-        count(volume(problem.batches) * across.value() * down.value()) {}
-
-  JAXOPS_DEVICE Tile operator[](int64_t index) const {
-    const int64_t j = across.pop(index) * side, i = down.pop(index) * side;
-    return {index, {i, j}};
+  // These store results in the batch that begins at `batch`. A run may overhang its row's ends.
+  template <class T>
+  JAXOPS_DEVICE void store_one(int64_t batch, Pair pair, T value) const {
+    write(arrays[kResult], batch + place(pair), Run<T>{value}, 1);
+  }
+  template <bool kPlain, class T>
+  JAXOPS_DEVICE void store_run(int64_t batch, Pair first, Run<T> values) const {
+    if constexpr (kPlain) {
+      write<true>(arrays[kResult], batch + first.i * m + first.j, values, first.j < m);
+    } else {
+      JAXOPS_NO_UNROLL
+      for (int e = 0; condensed && first.j <= first.i; ++first.j) {
+        if (++e == kRun) return;
+        values = {values[1], values[2], values[3]};
+      }
+      // A run starts at a multiple of its length, unless the diagonal has cut it.
+      const int count = run_length(min_of(m, (first.j | (kRun - 1)) + 1) - first.j);
+      write(arrays[kResult], batch + place(first), values, count);
+    }
   }
 };
 
@@ -107,9 +124,9 @@ JAXOPS_DEVICE StateOf<Reducer> merge_lanes(StateOf<Reducer> state, int team) {
   return state;
 }
 
-// Calls step(state, x, y, seed) on each feature, shared among `team` adjacent lanes, and gives all
+// Calls step(state, x, y, extra) on each feature, shared among `team` adjacent lanes, and gives all
 // of them the merged state. A lane fetches kInFlight runs of each row at a time.
-template <class Reducer, bool kSeeded, int kInFlight = 1, class Step>
+template <class Reducer, bool kExtra, int kInFlight = 1, class Step>
 JAXOPS_DEVICE StateOf<Reducer> reduce_features(const Rows& rows, int team, Step step) {
   using T = typename Reducer::Scalar;
   const int stride = team * kRun;
@@ -125,17 +142,17 @@ JAXOPS_DEVICE StateOf<Reducer> reduce_features(const Rows& rows, int team, Step 
         const int count = run_length(rows.d - first);
         raw[r][kX] = fetch<T, plain.value>(rows.x, first, count),
         raw[r][kY] = fetch<T, plain.value>(rows.y, first, count);
-        if (kSeeded) raw[r][kSeed] = fetch<T>(rows.seed, first, count);
+        if (kExtra) raw[r][kSeed] = fetch<T>(rows.extra, first, count);
       }
     });
     JAXOPS_UNROLL
     for (int r = 0; r < kInFlight; ++r) {
       const Run<T> x = decode<T>(raw[r][kX], rows.x.dtype), y = decode<T>(raw[r][kY], rows.y.dtype);
-      const Run<T> seed = decode<T>(raw[r][kSeed], rows.seed.dtype);
+      const Run<T> extra = decode<T>(raw[r][kSeed], rows.extra.dtype);
       const int count = run_length(rows.d - k - r * stride);
       JAXOPS_UNROLL
       for (int e = 0; e < kRun; ++e) {
-        if (e < count) step(state, x[e], y[e], seed[e]);
+        if (e < count) step(state, x[e], y[e], extra[e]);
       }
     }
     if ((terms += kInFlight * kRun) % kPlainTerms == 0) Reducer::absorb(total, state);
@@ -150,20 +167,20 @@ inline constexpr int kRepairTeam = 8;
 // The bit for one of a thread's 8 x 8 pairs.
 JAXOPS_DEVICE uint64_t mark(int r, int c) { return uint64_t{1} << (8 * r + c); }
 
-// Stores recompute(rows, team) for each of this thread's marked pairs, which start at `first`, and
-// whose rows and runs of columns are `spacing` apart. The whole warp must call it.
-// A value is stored by the thread that marked it, and so after anything that it stored before.
-template <class Recompute>
+// Calls put(pair, recompute(rows, team)) for each of this thread's marked pairs, which start at
+// `first`, and whose rows and runs of columns are `spacing` apart. The whole warp must call it.
+// A value is put by the thread that marked it, and so after anything that it stored before.
+template <class Recompute, class Put>
 JAXOPS_COLD void repair(const Pairs& pairs, int64_t batch, Pair first, Pair spacing, uint64_t marks,
-                        Recompute recompute) {
-  const int lane = thread_index() % kWarp, member = lane % kRepairTeam;
+                        Recompute recompute, Put put) {
+  const int lane = lane_index(), member = lane % kRepairTeam;
   const Pairs::Offsets at = pairs.batches.locate(batch);
   while (true) {
     Pair pair{};
     for (; marks; marks &= marks - 1) {
       const int bit = lowest_bit(marks);
       pair = {first.i + bit / 8 * spacing.i, first.j + bit / 4 % 2 * spacing.j + bit % 4};
-      if (pair.i < pairs.n && pair.j < pairs.m) break;
+      if (pairs.has(pair)) break;
     }
     const uint32_t waiting = ballot(marks != 0);
     if (!waiting) return;
@@ -173,7 +190,7 @@ JAXOPS_COLD void repair(const Pairs& pairs, int64_t batch, Pair first, Pair spac
     pair = {shuffle(pair.i, owner, kRepairTeam), shuffle(pair.j, owner, kRepairTeam)};
     const auto value = recompute(pairs.rows(at, pair, 0, pairs.d), kRepairTeam);
     if (member == owner) {
-      write(pairs.arrays[kResult], pairs.result_index(at, pair), Run<decltype(+value)>{value}, 1);
+      put(pair, value);
       marks &= marks - 1;
     }
   }

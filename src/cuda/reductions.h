@@ -1,10 +1,12 @@
 // What the direct kernels reduce over a pair's features: its distance, or its distance's tangent.
 //
-//   weigh(distance)                     what a pair's steps need to know of it
-//   step(state, weights, x, y, seed)    takes in one feature; Reducer merges and absorbs states
-//   hides(value), flag(state)           a value that may vanish from a sum, and what to do then
-//   doubts(state), finish(state)        whether the fast result is unusable, and that result
-//   careful(rows, team)                 the result by the careful path
+//   weigh(distance)                    what a pair's steps need to know of it
+//   prepare(extra)                     what they need to know of a feature's weight or tangent
+//   step(state, weights, a, b, extra)  takes in one feature; Reducer merges and absorbs states
+//   hides(value), hides_scale(extra)   whether a term may vanish from a sum
+//   flag(state)                        what to do then
+//   doubts(state), finish(state)       whether the fast result is unusable, and that result
+//   careful(rows, team)                the result by the careful path
 #pragma once
 
 #include "cuda/pairs.h"
@@ -24,7 +26,8 @@ struct Distance {
   using Reducer = Metric;
   using State = StateOf<Metric>;
   struct Weights {};
-  static constexpr bool kSeeded = false, kMayDoubt = SumOfPowers<Metric>;
+  static constexpr bool kSeeded = false, kWeighted = TakesWeights<Metric>;
+  static constexpr bool kMayDoubt = MayDoubt<Metric>, kMayHide = SumOfPowers<Metric>;
   static constexpr int kCost = Metric::kCost;
 
   Metric metric;
@@ -34,19 +37,23 @@ struct Distance {
       : metric(metric), trust(metric, problem.d) {}
 
   JAXOPS_DEVICE Weights weigh(const T*) const { return {}; }
-  JAXOPS_DEVICE void step(State& state, Weights, T x, T y, T) const { metric.step(state, x, y); }
+  JAXOPS_DEVICE T prepare(T weight) const { return scale_of(metric, weight); }
+  JAXOPS_DEVICE void step(State& state, Weights, T a, T b, T scale) const {
+    take_feature(metric, state, a, b, scale);
+  }
 
   // A sum of 0 is taken as exact, which keeps duplicates fast. One that may have underflowed is
   // flagged by making it the least positive number, which is too small to be trusted or to matter.
-  JAXOPS_DEVICE bool hides(T value) const { return kMayDoubt && trust.is_tiny(value); }
+  JAXOPS_DEVICE bool hides(T value) const { return kMayHide && trust.is_tiny(value); }
+  JAXOPS_DEVICE bool hides_scale(T scale) const { return kMayHide && trust.is_tiny_scale(scale); }
   JAXOPS_DEVICE void flag(State& state) const {
-    if (kMayDoubt && state[0] == 0) state[0] = Format<T>::kLeast;
+    if (kMayHide && state[0] == 0) state[0] = Format<T>::kLeast;
   }
   JAXOPS_DEVICE bool doubts(State state) const {
-    return kMayDoubt && trust.doubts(state[0]) && state[0] != 0;
+    return kMayDoubt && trust.doubts(state) && state[0] != 0;
   }
   JAXOPS_DEVICE T finish(State state) const {
-    if constexpr (std::is_same_v<Metric, Euclidean<float>>) {
+    if constexpr (std::is_base_of_v<Euclidean<float>, Metric>) {
       return trusted_sqrt(state[0]);
     } else {
       return metric.finish(state);
@@ -68,33 +75,35 @@ struct Distance {
 
     template <class Any>
     JAXOPS_DEVICE State operator()(const Any& any) const {
-      return reduce_features<Any, false>(rows, team,
-                                         [&](State& state, T x, T y, T) { any.step(state, x, y); });
+      return reduce_features<Any, kWeighted>(rows, team, [&](State& state, T x, T y, T weight) {
+        take_feature(any, state, x, y, scale_of(any, weight));
+      });
     }
   };
 };
 
-// A slope with respect to y is minus that with respect to x, so only the sign tells the two apart.
+// The tangent is that of row a, so for y's tangent the loops exchange the rows.
 template <class Metric>
 struct Tangent {
   using T = typename Metric::Scalar;
   using Reducer = Additive<T>;
   using State = Pack<T, 1>;
   using Weights = Pack<T, Metric::kWeights>;
-  static constexpr bool kSeeded = true, kMayDoubt = true;
+  static constexpr bool kSeeded = true, kWeighted = false, kMayDoubt = true;
   static constexpr int kCost = Metric::kCost + 2;
 
   Metric metric;
-  T sign;
+  bool of_x;
 
   Tangent(const Metric& metric, const PairwiseProblem& problem)
-      : metric(metric), sign(problem.kind == PairwiseProblem::kJvpX ? 1 : -1) {}
+      : metric(metric), of_x(problem.kind == PairwiseProblem::kJvpX) {}
 
   JAXOPS_DEVICE Weights weigh(const T* distance) const {
-    return metric.weigh(sign, load(distance));
+    return metric.weigh(T{1}, load(distance));
   }
-  JAXOPS_DEVICE void step(State& state, Weights weights, T x, T y, T seed) const {
-    state[0] = fma(metric.pull(T{}, weights, x, y), seed, state[0]);
+  JAXOPS_DEVICE T prepare(T seed) const { return seed; }
+  JAXOPS_DEVICE void step(State& state, Weights weights, T a, T b, T seed) const {
+    state[0] = fma(metric.pull(T{}, weights, a, b), seed, state[0]);
   }
 
   JAXOPS_DEVICE bool hides(T) const { return false; }
@@ -105,20 +114,39 @@ struct Tangent {
   JAXOPS_COLD T careful(Rows rows, int team) const {
     const T distance = load(static_cast<const T*>(rows.distance.data));
     return reduce_features<Reducer, true>(rows, team, [&](State& state, T x, T y, T seed) {
-      state[0] += careful_term(metric, sign * seed, x, y, distance);
+      state[0] += careful_term(metric, seed, of_x ? x : y, of_x ? y : x, distance);
     })[0];
   }
 };
+
+// Whether a step's first row is y's.
+template <class Reduction>
+JAXOPS_DEVICE bool exchanges_rows(const Reduction& reduction) {
+  if constexpr (Reduction::kSeeded) {
+    return !reduction.of_x;
+  } else {
+    return false;
+  }
+}
 
 // One pair's state, by a team of adjacent lanes.
 template <int kInFlight = 1, class Reduction, class T = typename Reduction::T>
 JAXOPS_DEVICE auto reduce_pair(const Reduction& reduction, const Rows& rows, int team) {
   const auto weights = reduction.weigh(static_cast<const T*>(rows.distance.data));
-  return reduce_features<typename Reduction::Reducer, Reduction::kSeeded, kInFlight>(
-      rows, team, [&](typename Reduction::State& state, T x, T y, T seed) {
-        reduction.step(state, weights, x, y, seed);
-        if (x != y) reduction.flag(state);
-      });
+  const bool exchanged = exchanges_rows(reduction);
+  return reduce_features < typename Reduction::Reducer, Reduction::kSeeded || Reduction::kWeighted,
+         kInFlight > (rows, team, [&](typename Reduction::State& state, T x, T y, T extra) {
+           reduction.step(state, weights, exchanged ? y : x, exchanged ? x : y,
+                          reduction.prepare(extra));
+           if (x != y) reduction.flag(state);
+         });
+}
+
+// A pair's result from that state.
+template <class Reduction>
+JAXOPS_DEVICE auto settle(const Reduction& reduction, typename Reduction::State state,
+                          const Rows& rows, int team) {
+  return reduction.doubts(state) ? reduction.careful(rows, team) : reduction.finish(state);
 }
 
 }  // namespace jaxops::cuda

@@ -1,5 +1,5 @@
-// Euclidean and squared Euclidean distances and gradients on tensor cores, for float32 and the half
-// types. They expand the differences into products, which cancel for close rows. So they check
+// Unweighted Euclidean, squared Euclidean and cosine distances on tensor cores, for float32 and the
+// half types. They expand the differences into products, which cancel for close rows. So they check
 // their own error as they go, and hand whatever they cannot vouch for back to the direct kernels.
 #pragma once
 
@@ -28,13 +28,20 @@ inline constexpr int kTensorSide = 128;
 
 // Returns, on the device, a flag for each tile of kTensorSide that is left to the direct kernel. Or
 // launches nothing and returns null, if the shape or the scratch does not suit tensor cores.
-const bool* launch_tensor_distances(const PairwiseProblem& problem, bool squared,
+template <class Metric>
+const bool* launch_tensor_distances(const Metric& metric, const PairwiseProblem& problem,
                                     const Device& device, Scratch scratch);
 
 // Likewise for the direct kernel's `blocks` of a gradient, which it cuts into parts.
-const bool* launch_tensor_gradient(const PairwiseProblem& problem, bool squared, Gradient& gradient,
-                                   const GradientBlocks& blocks, const Device& device,
-                                   Scratch scratch);
+template <class Metric>
+const bool* launch_tensor_gradient(const Metric& metric, const PairwiseProblem& problem,
+                                   Gradient& gradient, const SweepBlocks& blocks,
+                                   const Device& device, Scratch scratch);
+
+// Finds nearest neighbours, and returns true; or launches nothing, for the same reasons.
+template <class Metric>
+bool launch_tensor_neighbours(const Metric& metric, const PairwiseProblem& problem,
+                              const Device& device, Scratch scratch);
 
 // A float64 product in the fragments of mma_16x8x8, which sm_80 puts together from four.
 JAXOPS_DEVICE void mma_float64(Pack<double, 4>& c, Pack<double, 4> a, double b0, double b1) {

@@ -1,26 +1,9 @@
 // Distances from the expansion. Both of its kernels are launched, and the probe's count makes one
 // of them return at once. Each recomputes the few pairs that cancel from their differences.
-#include "cuda/expansion.h"
+#include "cuda/tensor_tile.h"
 
 namespace jaxops::cuda {
 namespace {
-
-// A warp has 64 x 32 pairs, as 4 x 4 fragments. Rows of y enter a fragment in such an order that a
-// thread ends up with 8 rows, 8 apart, by two runs of columns, 16 apart.
-constexpr int kWarpRows = 64, kWarpColumns = 32, kWarpsAcross = kTensorSide / kWarpColumns;
-constexpr int kRowGap = 8, kRunGap = 16;
-
-template <class T>
-struct Dots {
-  Pack<T, 4> fragments[4][4] = {};
-
-  JAXOPS_DEVICE T operator()(int r, int c) const {
-    return fragments[r / 2][c / 2][r % 2 * 2 + c % 2];
-  }
-};
-
-JAXOPS_DEVICE int warp_row() { return thread_index() / kWarp / kWarpsAcross * kWarpRows; }
-JAXOPS_DEVICE int warp_column() { return thread_index() / kWarp % kWarpsAcross * kWarpColumns; }
 
 struct Estimate {
   float squared;
@@ -43,10 +26,9 @@ struct Tiles {
   JAXOPS_DEVICE bool finish(Tiling::Tile tile, const Entry* table, Estimator estimate) const {
     const Pairs& pairs = expansion.pairs;
     const Pairs::Offsets at = pairs.batches.locate(tile.batch);
-    const Pair first{tile.corner.i + warp_row() + fragment_group(),
-                     tile.corner.j + warp_column() + kRun * fragment_quad()};
+    const Pair first = first_pair(tile);
     const Pair rows = expansion.numbers(at, first);
-    const int64_t corner = pairs.result_index(at, first);
+    const int64_t batch = at[kResult];
     const int counts[2] = {run_length(pairs.m - first.j), run_length(pairs.m - first.j - kRunGap)};
     Entry columns[2 * kRun];
     JAXOPS_UNROLL
@@ -66,11 +48,11 @@ struct Tiles {
           for (int e = 0; e < kRun; ++e) {
             const int c = h * kRun + e;
             const auto [squared, trusted] = estimate(r, c, row, columns[c]);
-            values[e] = kIsSquared<Metric> ? squared : approximate_sqrt(squared);
+            values[e] = from_squared(exact.metric, squared);
             if (!trusted) marks |= mark(r, c);
           }
-          write<plain.value>(pairs.arrays[kResult], corner + r * kRowGap * pairs.m + h * kRunGap,
-                             values, counts[h]);
+          pairs.store_run<plain.value>(batch, {first.i + r * kRowGap, first.j + h * kRunGap},
+                                       values);
         }
       }
     });
@@ -80,11 +62,12 @@ struct Tiles {
     const int repairs = ballot(marks != 0) ? sum_lanes(count_bits(marks), kWarp) : 0;
     if (any_in_block(repairs > kMostRepairs)) return false;
     if (repairs > 0) {
-      repair(pairs, tile.batch, first, {kRowGap, kRunGap}, marks,
-             [this](const Rows& pair, int team) {
-               const auto state = reduce_pair<kRepairRuns>(exact, pair, team);
-               return exact.doubts(state) ? exact.careful(pair, team) : exact.finish(state);
-             });
+      repair(
+          pairs, tile.batch, first, {kRowGap, kRunGap}, marks,
+          [this](const Rows& pair, int team) {
+            return settle(exact, reduce_pair<kRepairRuns>(exact, pair, team), pair, team);
+          },
+          [&pairs, batch](Pair pair, float value) { pairs.store_one(batch, pair, value); });
     }
     return true;
   }
@@ -97,17 +80,8 @@ struct Tiles {
   static constexpr int kRepairRuns = 4;  // In flight per lane: a whole row of 128 features.
 };
 
-// Three float16 products, low x high, high x low and high x high, make one of float32's precision.
 template <class Metric>
-struct HalvesTile {
-  static constexpr int kThreads = 256, kResident = 2;
-  static constexpr int kStages = 3;
-  static constexpr int kStageBytes = 2 * kTensorSide * kRowBytes;  // x's rows, and then y's.
-
-  struct Shared {
-    char stages[kStages * kStageBytes];
-  };
-
+struct HalvesTile : HalvesProduct {
   Tiles<Metric> tiles;
   float threshold;  // The least squared distance to trust, relative to |x|^2 + |y|^2.
 
@@ -115,72 +89,12 @@ struct HalvesTile {
     const Expansion& e = tiles.expansion;
     if (!e.halves_suffice()) return tiles.report(false);
     Dots<float> dots;
-    multiply(dots, shared_address(shared.stages));
-    tiles.report(tiles.finish(
-        tiles.tiling[block_index()], e.scales, [&](int r, int c, RowScale x, RowScale y) {
-          const float norms = x.norm + y.norm;
-          const float squared = fma(dots(r, c) * y.factor, -2 * x.factor, norms);
-          return Estimate{squared, squared > threshold * norms};
-        }));
-  }
-
- private:
-  JAXOPS_DEVICE void multiply(Dots<float>& dots, SharedAddress stages) const {
-    const Expansion& e = tiles.expansion;
-    const Tiling::Tile tile = tiles.tiling[block_index()];
-    const Pair first = e.numbers(e.pairs.batches.locate(tile.batch), tile.corner);
-    // Registers are short, so a thread counts segments in 32 bits.
-    const int row = thread_index() / kSegments, segment = thread_index() % kSegments;
-    const uint32_t chunks = e.chunks, stride = chunks * kSegments;
-    uint32_t x = (first.i + row) * stride + segment,
-             y = (first.j + shuffled(row)) * stride + segment;
-    const auto* segments = reinterpret_cast<const Vector<uint16_t, kSegmentHalves>*>(e.halves);
-    const auto prefetch = [&](uint32_t chunk) {
-      const SharedAddress to = stages + chunk % kStages * kStageBytes + swizzled(row, segment);
-      if (chunk < chunks) {
-        JAXOPS_UNROLL
-        for (int r = 0; r < kTensorSide; r += kThreads / kSegments) {
-          copy_async(to + r * kRowBytes, segments + (x + r * stride));
-          copy_async(to + (kTensorSide + r) * kRowBytes, segments + (y + r * stride));
-        }
-      }
-      x += kSegments, y += kSegments;
-      commit_copies();
-    };
-
-    for (uint32_t chunk = 0; chunk < kStages - 1; ++chunk) prefetch(chunk);
-    JAXOPS_NO_UNROLL
-    for (uint32_t chunk = 0; chunk < chunks; ++chunk) {
-      await_copies<kStages - 2>();
-      sync_block();
-      prefetch(chunk + kStages - 1);
-      add_chunk(dots, stages + chunk % kStages * kStageBytes);
-    }
-  }
-
-  static JAXOPS_DEVICE void add_chunk(Dots<float>& dots, SharedAddress stage) {
-    const int lane = thread_index() % kWarp;
-    const SharedAddress x_first = stage + swizzled(warp_row() + lane % 16, lane / 16);
-    const SharedAddress y_first =
-        stage + swizzled(kTensorSide + warp_column() + lane % 8, lane / 8);
-    Pack<uint32_t, 4> y_high[4], y_low[4];
-    JAXOPS_UNROLL
-    for (int c = 0; c < 4; ++c) {
-      y_high[c] = load_matrices(moved(y_first, 8 * c, kHigh));
-      y_low[c] = load_matrices(moved(y_first, 8 * c, kLow));
-    }
-    JAXOPS_UNROLL
-    for (int r = 0; r < 4; ++r) {
-      // Each is 16 of the chunk's features.
-      const auto x = [&](int segment) { return load_matrices(moved(x_first, 16 * r, segment)); };
-      const Pack<uint32_t, 4> x_low[] = {x(kLow), x(kLow + 2)}, x_high[] = {x(kHigh), x(kHigh + 2)};
-      JAXOPS_UNROLL
-      for (int c = 0; c < 4; ++c) {
-        const Pack<float, 4> sum = chunk_product(x_high, x_low, y_high[c], y_low[c]);
-        JAXOPS_UNROLL
-        for (int e = 0; e < 4; ++e) dots.fragments[r][c][e] += sum[e];
-      }
-    }
+    multiply(e, tiles.tiling[block_index()], dots, shared);
+    tiles.report(tiles.finish(tiles.tiling[block_index()], e.scales,
+                              [&](int r, int c, RowScale x, RowScale y) {
+                                const float value = squared(dots(r, c), x, y);
+                                return Estimate{value, value > threshold * (x.norm + y.norm)};
+                              }));
   }
 };
 
@@ -295,33 +209,32 @@ constexpr int kMostWaste = 4;
 // The contract's 1e-5, less what rounding the rows to halves and the result can take of it.
 constexpr float kTolerance = 8.5e-6f;
 
+}  // namespace
+
 template <class Metric>
-const bool* launch_tiles(const PairwiseProblem& problem, const Device& device, Scratch scratch) {
+const bool* launch_tensor_distances(const Metric& metric, const PairwiseProblem& problem,
+                                    const Device& device, Scratch scratch) {
   const Tiling tiling(problem, kTensorSide);
   const int64_t paid =
-      std::max<int64_t>(tiling.count, device.multiprocessors) * kTensorSide * kTensorSide;
+      std::max<int64_t>(tiling.count(), device.multiprocessors) * kTensorSide * kTensorSide;
   if (!is_large(problem, device) || paid > problem.result_size * kMostWaste) return nullptr;
   Tiles<Metric> tiles{
-      Expansion(problem), {Metric(), problem}, tiling, scratch.take<bool>(tiling.count)};
-  if (tiles.expansion.rows() * tiles.expansion.chunks * kSegments > UINT32_MAX) return nullptr;
+      Expansion(problem), {metric, problem}, tiling, scratch.take<bool>(tiling.count())};
+  if (!HalvesProduct::reaches(tiles.expansion)) return nullptr;
   if (!tiles.unfinished || !tiles.expansion.take(scratch)) return nullptr;
 
-  // Relative to |x|^2 + |y|^2: the products, the norms' roundings, and one more per chunk.
-  const float error = chunk_error(device) + 0x1p-23f + tiles.expansion.chunks * 0x1p-25f;
+  const float error = HalvesProduct::error(tiles.expansion, device);
   const float threshold = error / (kIsSquared<Metric> ? kTolerance : 2 * kTolerance);
   tiles.expansion.pack(device);
   tiles.expansion.probe(device, threshold);
-  launch(device, tiling.count, HalvesTile<Metric>{tiles, threshold});
-  if (device.has_fast_float64()) launch(device, tiling.count, DoublesTile<Metric>{tiles});
+  launch(device, tiling.count(), HalvesTile<Metric>{{}, tiles, threshold});
+  if (device.has_fast_float64()) launch(device, tiling.count(), DoublesTile<Metric>{tiles});
   return tiles.unfinished;
 }
 
-}  // namespace
-
-const bool* launch_tensor_distances(const PairwiseProblem& problem, bool squared,
-                                    const Device& device, Scratch scratch) {
-  return squared ? launch_tiles<SqEuclidean<float>>(problem, device, scratch)
-                 : launch_tiles<Euclidean<float>>(problem, device, scratch);
-}
+template const bool* launch_tensor_distances(const Euclidean<float>&, const PairwiseProblem&,
+                                             const Device&, Scratch);
+template const bool* launch_tensor_distances(const SqEuclidean<float>&, const PairwiseProblem&,
+                                             const Device&, Scratch);
 
 }  // namespace jaxops::cuda

@@ -25,13 +25,15 @@ void launch_blocks(const TensorGradient& common, const Expansion& e, const Devic
   // term's.
   const float closeness = gradient.part_chunks * TensorGradient::kChunkRows * 0x1p-33f;
   launch(device, blocks,
-         DoublesGradient<kSquared>{common, {SqEuclidean<float>(), e.pairs.d}, closeness});
+         DoublesGradient<kSquared>{common, {Euclidean<float>(), e.pairs.d}, closeness});
 }
 
 }  // namespace
 
-const bool* launch_tensor_gradient(const PairwiseProblem& problem, bool squared, Gradient& gradient,
-                                   const GradientBlocks& direct, const Device& device,
+template <class Metric>
+const bool* launch_tensor_gradient([[maybe_unused]] const Metric& metric,
+                                   const PairwiseProblem& problem, Gradient& gradient,
+                                   const SweepBlocks& direct, const Device& device,
                                    Scratch scratch) {
   const auto own_moves = [&](const Axis& axis) {
     return axis.strides[kResult] == 0 && axis.strides[gradient.pairs.of_x ? kX : kY] != 0;
@@ -41,7 +43,7 @@ const bool* launch_tensor_gradient(const PairwiseProblem& problem, bool squared,
       std::ranges::any_of(problem.batches, own_moves)) {
     return nullptr;
   }
-  const GradientBlocks blocks(gradient, TensorGradient::kOwnRows, TensorGradient::kFeatures);
+  const SweepBlocks blocks(gradient, TensorGradient::kOwnRows, TensorGradient::kFeatures);
   const int64_t wanted =
       device.multiprocessors * HalvesGradient<false>::kResident * Gradient::kWaves;
   Expansion expansion(problem);
@@ -49,9 +51,15 @@ const bool* launch_tensor_gradient(const PairwiseProblem& problem, bool squared,
   if (!unfinished || !expansion.take(scratch)) return nullptr;
 
   gradient.cut<float>(TensorGradient::kChunkRows, blocks.count, wanted, scratch);
-  (squared ? launch_blocks<true> : launch_blocks<false>)({gradient, blocks, direct, unfinished},
-                                                         expansion, device);
+  TensorGradient common{gradient, blocks, direct, unfinished, 1};
+  if constexpr (kIsSquared<Metric>) common.factor = metric.factor;
+  launch_blocks<kIsSquared<Metric>>(common, expansion, device);
   return unfinished;
 }
+
+template const bool* launch_tensor_gradient(const Euclidean<float>&, const PairwiseProblem&,
+                                            Gradient&, const SweepBlocks&, const Device&, Scratch);
+template const bool* launch_tensor_gradient(const SqEuclidean<float>&, const PairwiseProblem&,
+                                            Gradient&, const SweepBlocks&, const Device&, Scratch);
 
 }  // namespace jaxops::cuda

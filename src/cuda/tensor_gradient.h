@@ -1,4 +1,4 @@
-// The gradient as a matrix product. With w = g / distance, or 2 g for squared distances,
+// The gradient as a matrix product. With w = g / distance, or 2 factor g for squared distances,
 //
 //   sum over j of w_ij (own_i - other_j) = own_i (sum over j of w_ij) - (w other)_i
 //
@@ -11,13 +11,14 @@
 namespace jaxops::cuda {
 
 struct TensorGradient {
-  using Block = GradientBlocks::Block;
+  using Block = SweepBlocks::Block;
   // A warp has 16 own rows by all of the block's features.
   static constexpr int kThreads = 128, kOwnRows = 64, kFeatures = 128, kChunkRows = 32;
 
   Gradient gradient;
-  GradientBlocks blocks, direct;
+  SweepBlocks blocks, direct;
   bool* unfinished;  // For each of the direct kernel's blocks, which are narrower.
+  float factor;      // Of a squared distance.
 
   JAXOPS_DEVICE bool* flags(Block block) const {
     return unfinished + blocks.across.divide(block_index()).quotient * direct.across.value() +

@@ -28,16 +28,6 @@ JAXOPS_COLD Run<T> careful_sum(const Metric& metric, const Gradient& gradient,
   return sums;
 }
 
-template <class T>
-struct CompensatedRun {
-  Run<T> total{}, rest{};
-
-  JAXOPS_DEVICE void add(Run<T> terms) {
-    JAXOPS_UNROLL
-    for (int e = 0; e < kRun; ++e) carry(total[e], rest[e] += terms[e]);
-  }
-};
-
 // A thread per run of the result, for batches with too few pairs to share through a tile.
 template <class Metric>
 struct GradientRuns {
@@ -47,7 +37,7 @@ struct GradientRuns {
 
   Metric metric;
   Gradient gradient;
-  GradientBlocks runs;
+  SweepBlocks runs;
 
   JAXOPS_DEVICE void operator()(Shared&) const {
     const auto [part, batch, row, k] =
@@ -82,7 +72,7 @@ struct Layout {
 template <class Metric>
 struct GradientTile {
   using T = typename Metric::Scalar;
-  using Block = GradientBlocks::Block;
+  using Block = SweepBlocks::Block;
   static constexpr int kThreads = Layout::kThreads, kResident = sizeof(T) == 4 ? 2 : 1;
   static constexpr int kStaged = Layout::kStaged, kStagedRuns = kStaged * kThreads;
   // Rows of weights that are at least this many runs long get one more, against bank conflicts.
@@ -95,7 +85,7 @@ struct GradientTile {
 
   Metric metric;
   Gradient gradient;
-  GradientBlocks blocks;
+  SweepBlocks blocks;
   Layout layout;
   const bool* wanted;  // Which blocks to compute, or null for all.
 
@@ -134,9 +124,7 @@ struct GradientTile {
       }
       JAXOPS_UNROLL
       for (int r = 0; r < kRun; ++r) {
-        const bool finite = is_finite(sums[r][0]) && is_finite(sums[r][1]) &&
-                            is_finite(sums[r][2]) && is_finite(sums[r][3]);
-        if (!finite && r < rows) {
+        if (!all_finite(sums[r]) && r < rows) {
           sums[r] = careful_sum(metric, gradient, chunk, row + r, k, slice, layout.slices);
         }
         totals[r].add(sums[r]);
@@ -242,16 +230,17 @@ void run_gradient(const Metric& metric, const PairwiseProblem& problem, const De
   Gradient gradient(problem);
   const int64_t wanted = device.multiprocessors * Gradient::kWaves;
   if (gradient.other_count < kFewestTileOthers || problem.n * problem.m < kFewestTilePairs) {
-    const GradientBlocks runs(gradient, 1, kRun);
+    const SweepBlocks runs(gradient, 1, kRun);
     gradient.cut<T>(Runs::kDepth, runs.count, wanted * Runs::kResident * Runs::kThreads, scratch);
     launch(device, ceil_div(runs.count * gradient.parts.value(), Runs::kThreads),
            Runs{metric, gradient, runs});
   } else {
     const Layout layout(gradient);
-    const GradientBlocks blocks(gradient, layout.row_lanes * kRun, layout.feature_lanes * kRun);
-    const bool* left = kExpands<Metric> ? launch_tensor_gradient(problem, kIsSquared<Metric>,
-                                                                 gradient, blocks, device, scratch)
-                                        : nullptr;
+    const SweepBlocks blocks(gradient, layout.row_lanes * kRun, layout.feature_lanes * kRun);
+    const bool* left = nullptr;
+    if constexpr (kExpands<Metric>) {
+      left = launch_tensor_gradient(metric, problem, gradient, blocks, device, scratch);
+    }
     if (!left) gradient.cut<T>(layout.depth, blocks.count, wanted * Tile::kResident, scratch);
     launch(device, blocks.count * gradient.parts.value(),
            Tile{metric, gradient, blocks, layout, left});
@@ -262,9 +251,7 @@ void run_gradient(const Metric& metric, const PairwiseProblem& problem, const De
 }  // namespace
 
 void run_vjp(const PairwiseProblem& problem, const Device& device, Scratch scratch) {
-  visit_metric(problem, [&]<class Metric>(const Metric& metric) {
-    if constexpr (Differentiable<Metric>) run_gradient(metric, problem, device, scratch);
-  });
+  visit_slope(problem, [&](const auto& metric) { run_gradient(metric, problem, device, scratch); });
 }
 
 }  // namespace jaxops::cuda

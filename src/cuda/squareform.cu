@@ -1,0 +1,78 @@
+// Between a symmetric matrix and its entries above the diagonal.
+#include "cuda/pairs.h"
+
+namespace jaxops::cuda {
+namespace {
+
+// A block moves one tile on or above the diagonal. The mirror image goes through shared memory, so
+// that every access runs along a row.
+template <class Word>
+struct Squareform {
+  static constexpr int kThreads = 256, kResident = 4, kSide = 64, kRowsAtOnce = kThreads / kSide;
+  using Shared = Word[kSide][kSide + 1];
+
+  const Word* from;
+  Word* to;
+  int64_t n;
+  bool to_square;
+  Tiling tiling;
+  Walk<Role::kRoles> batches;
+
+  JAXOPS_DEVICE void operator()(Shared& shared) const {
+    const auto [batch, corner] = tiling[block_index()];
+    const Pairs::Offsets at = batches.locate(batch);
+    const int first_row = thread_index() / kSide, column = thread_index() % kSide;
+    const int64_t j = corner.j + column;
+    const auto place = [&](bool square, int64_t i) {
+      return (square ? i * n : condensed_start(i, n) - i - 1) + j;
+    };
+
+    Word words[kSide / kRowsAtOnce];
+    JAXOPS_UNROLL
+    for (int r = 0; r < kSide / kRowsAtOnce; ++r) {
+      const int64_t i = corner.i + first_row + r * kRowsAtOnce;
+      words[r] = i < j && j < n ? load(from + at[kX] + place(!to_square, i)) : 0;
+    }
+    JAXOPS_UNROLL
+    for (int r = 0; r < kSide / kRowsAtOnce; ++r) {
+      const int64_t i = corner.i + first_row + r * kRowsAtOnce;
+      if (i < j + to_square && j < n) store(to + at[kResult] + place(to_square, i), words[r]);
+      if (to_square) shared[first_row + r * kRowsAtOnce][column] = words[r];
+    }
+    if (!to_square) return;
+    sync_block();
+    for (int row = first_row; row < kSide; row += kRowsAtOnce) {
+      const Pair mirrored{corner.j + row, corner.i + column};
+      if (mirrored.j < mirrored.i && mirrored.i < n) {
+        store(to + at[kResult] + mirrored.i * n + mirrored.j, shared[column][row]);
+      }
+    }
+  }
+};
+
+template <class Word>
+void move_words(const PairwiseProblem& problem, const Device& device) {
+  const Tiling tiling(problem, Squareform<Word>::kSide);
+  launch(device, tiling.count(),
+         Squareform<Word>{static_cast<const Word*>(problem.arrays[kX].data),
+                          static_cast<Word*>(problem.arrays[kResult].data), problem.n,
+                          problem.kind == PairwiseProblem::kToSquare, tiling,
+                          Walk<Role::kRoles>(problem.batches)});
+}
+
+}  // namespace
+
+void run_squareform(const PairwiseProblem& problem, const Device& device) {
+  switch (size_of(problem.arrays[kX].dtype)) {
+    case 1:
+      return move_words<uint8_t>(problem, device);
+    case 2:
+      return move_words<uint16_t>(problem, device);
+    case 4:
+      return move_words<uint32_t>(problem, device);
+    default:
+      return move_words<uint64_t>(problem, device);
+  }
+}
+
+}  // namespace jaxops::cuda

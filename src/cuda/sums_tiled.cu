@@ -1,0 +1,409 @@
+// Kernel sums and their gradients for rows of any length, from the register tile.
+//
+// A thread turns its 4 x 4 distances into a factor for each pair. The block then multiplies those
+// with up to kColumns columns of the other rows: values, features or cotangents. A result with more
+// columns takes more blocks, each of which computes the distances again.
+#include "cuda/sums.h"
+#include "cuda/tile.h"
+
+namespace jaxops::cuda {
+namespace {
+
+using Shape = TileShape<1>;
+constexpr int kColumns = kRowLanes * kRun;
+
+// [own row][other row], or [own row][column].
+template <class T>
+using Square = Pack<Run<T>, kRun>;
+
+template <class T>
+JAXOPS_DEVICE Square<T> transposed_if(bool condition, const Square<T>& square) {
+  Square<T> result;
+  Shape::each([&](int r, int c) { result[r][c] = condition ? square[c][r] : square[r][c]; });
+  return result;
+}
+
+// Who has which of a block's columns. A team of adjacent lanes has them all, and sums over its own
+// members' pairs. So fewer columns make smaller teams, and waste no lane.
+struct Columns {
+  int64_t first;
+  int count, team;
+
+  JAXOPS_DEVICE Columns(int64_t first, int64_t all)
+      : first(first), count(min_of(all - first, kColumns)), team(1) {
+    while (team * kRun < count) team *= 2;
+  }
+
+  JAXOPS_DEVICE int offset(int e) const { return (thread_index() & (team - 1)) + e * team; }
+  // Columns beyond the edge repeat the last one.
+  JAXOPS_DEVICE int64_t operator[](int e) const { return first + min_of(offset(e), count - 1); }
+
+  // Calls put(column, sum) in one lane for each column, with the sum over a row's teams.
+  template <class T, class Put>
+  JAXOPS_DEVICE void gather(Run<T> sums, Put put) const {
+    JAXOPS_NO_UNROLL
+    for (int step = team; step < kRowLanes; step *= 2) {
+      JAXOPS_UNROLL
+      for (int e = 0; e < kRun; ++e) sums[e] += partner(sums[e], step);
+    }
+    JAXOPS_NO_UNROLL
+    for (int e = 0; e < kRun; ++e, sums = {sums[1], sums[2], sums[3]}) {
+      if (thread_index() % kRowLanes < team && offset(e) < count) put(first + offset(e), sums[0]);
+    }
+  }
+};
+
+// A chunk's other rows, for sums[own][column] = the sum over them of g slope(own, other).
+template <class T>
+struct Product {
+  const T* others;
+  int64_t width;
+  int rows;
+  Columns columns;
+
+  // The whole warp must call it. Beyond the chunk's edge, g must be zero.
+  template <class Slope>
+  JAXOPS_DEVICE Square<T> pull(const Slope& slope, const Square<T>& g, const Square<T>& distances,
+                               const Square<T>& own) const {
+    static_assert(Slope::kWeights == 1);
+    Square<T> weights, sums{};
+    Shape::each([&](int r, int c) { weights[r][c] = slope.weigh(g[r][c], distances[r][c])[0]; });
+    JAXOPS_NO_UNROLL
+    for (int member = 0; member < columns.team; ++member) {
+      JAXOPS_UNROLL
+      for (int c = 0; c < kRun; ++c) {
+        const Run<T> other = other_row(member, c);
+        JAXOPS_UNROLL
+        for (int r = 0; r < kRun; ++r) {
+          const Pack<T, 1> weight{of_member(weights[r][c], member)};
+          JAXOPS_UNROLL
+          for (int e = 0; e < kRun; ++e)
+            sums[r][e] = slope.pull(sums[r][e], weight, own[r][e], other[e]);
+        }
+      }
+    }
+    const bool finite =
+        all_finite(sums[0]) && all_finite(sums[1]) && all_finite(sums[2]) && all_finite(sums[3]);
+    return ballot(!finite) ? careful(*this, slope, g, distances, own) : sums;
+  }
+
+  // The plain product, which is the slope of minus the inner product.
+  JAXOPS_DEVICE Square<T> times(Square<T> factors) const {
+    Shape::each([&](int r, int c) { factors[r][c] = -factors[r][c]; });
+    return pull(Dot<T>(MetricOptions{}), factors, {}, {});
+  }
+
+ private:
+  JAXOPS_DEVICE int lane_of(int member) const { return (lane_index() & -columns.team) + member; }
+  JAXOPS_DEVICE T of_member(T value, int member) const {
+    return columns.team == 1 ? value : shuffle(value, lane_of(member), kWarp);
+  }
+  JAXOPS_DEVICE Run<T> other_row(int member, int c) const {
+    const T* row = others + min_of(lane_of(member) % kRowLanes * kRun + c, rows - 1) * width;
+    return {load(row + columns[0]), load(row + columns[1]), load(row + columns[2]),
+            load(row + columns[3])};
+  }
+
+  template <class Slope>
+  static JAXOPS_COLD Square<T> careful(Product self, Slope slope, Square<T> g, Square<T> distances,
+                                       Square<T> own) {
+    Square<T> sums{};
+    JAXOPS_NO_UNROLL
+    for (int pair = 0; pair < self.columns.team * kRun * kRun; ++pair) {
+      const int member = pair / (kRun * kRun), c = pair / kRun % kRun, r = pair % kRun;
+      const T factor = self.of_member(g[r][c], member),
+              distance = self.of_member(distances[r][c], member);
+      const Run<T> other = self.other_row(member, c);
+      JAXOPS_NO_UNROLL
+      for (int e = 0; e < kRun; ++e)
+        sums[r][e] += careful_term(slope, factor, own[r][e], other[e], distance);
+    }
+    return sums;
+  }
+};
+
+template <class Metric>
+struct SumTiles {
+  using T = typename Metric::Scalar;
+  using Block = SweepBlocks::Block;
+  using Shared = typename Tile<Distance<Metric>, Shape>::Shared;
+  static constexpr int kThreads = kTileThreads, kResident = sizeof(T) == 4 ? 2 : 1;
+
+  KernelSum<T> sum;
+  SweepBlocks blocks;
+  Distance<Metric> distance;
+
+  // Calls take(chunk, offsets, distances) for each chunk, in the warps that have own rows. Returns
+  // whether this is one of them.
+  template <class Take>
+  JAXOPS_DEVICE bool for_chunks(Block block, Shared& shared, Take take) const {
+    const bool active = block.row + Shape::warp_row() < sum.own_count;
+    JAXOPS_NO_UNROLL
+    for (int64_t c = sum.begin(block.part); c < sum.begin(block.part + 1); ++c) {
+      const Sweep::Place chunk = sum.place(block.batch, c);
+      Tile<Distance<Metric>, Shape>(distance, sum.pairs, {chunk.batch, {block.row, chunk.first}}, 0,
+                                    sum.pairs.d, shared)
+          .finish(shared);
+      if (!active) continue;
+      Square<T> distances;
+      JAXOPS_UNROLL
+      for (int r = 0; r < kRun; ++r) distances[r] = Shape::run_at(shared.values, r, 0);
+      take(chunk, sum.pairs.batches.locate(chunk.batch), distances);
+    }
+    return active;
+  }
+
+  // Rows beyond the edges repeat the last one.
+  JAXOPS_DEVICE int64_t own_row(Block block, int r) const {
+    return min_of(block.row + Shape::first_row() + r, sum.own_count - 1);
+  }
+  static JAXOPS_DEVICE int64_t other_row(Sweep::Place chunk, int c) {
+    return chunk.first + min_of(Shape::first_column() + c, chunk.rows - 1);
+  }
+  JAXOPS_DEVICE bool has_own(Block block, int r) const {
+    return block.row + Shape::first_row() + r < sum.own_count;
+  }
+  static JAXOPS_DEVICE bool has_other(Sweep::Place chunk, int c) {
+    return Shape::first_column() + c < chunk.rows;
+  }
+};
+
+template <class Metric>
+struct SumTile {
+  using Tiles = SumTiles<Metric>;
+  using T = typename Metric::Scalar;
+  using Shared = typename Tiles::Shared;
+  static constexpr int kThreads = Tiles::kThreads, kResident = Tiles::kResident;
+
+  Tiles tiles;
+
+  JAXOPS_DEVICE void operator()(Shared& shared) const {
+    const KernelSum<T>& sum = tiles.sum;
+    const SweepBlocks::Block block = tiles.blocks.locate(sum, block_index());
+    const Columns columns(block.feature, sum.channels);
+    const int64_t d = sum.pairs.d;
+    RunningSums<T> sums[kRun] = {sum.no_sums(), sum.no_sums(), sum.no_sums(), sum.no_sums()};
+
+    const auto take = [&](Sweep::Place chunk, const Pairs::Offsets& at,
+                          const Square<T>& distances) {
+      Run<T> log_weights;
+      JAXOPS_UNROLL
+      for (int c = 0; c < kRun; ++c) {
+        log_weights[c] = tiles.has_other(chunk, c)
+                             ? load(sum.point_row(at, tiles.other_row(chunk, c)) + d)
+                             : -infinity<T>();
+      }
+      Square<T> weights;
+      JAXOPS_UNROLL
+      for (int r = 0; r < kRun; ++r) {
+        const T scale = load(sum.query_row(at, tiles.own_row(block, r)) + d);
+        weights[r] = weigh(scale, log_weights, distances[r], sums[r]);
+      }
+      if (!sum.has_values()) return;
+      const Square<T> products =
+          Product<T>{sum.point_row(at, chunk.first) + d + 1, sum.pairs.y_width, chunk.rows, columns}
+              .times(weights);
+      JAXOPS_UNROLL
+      for (int r = 0; r < kRun; ++r) sums[r].values.add(products[r]);
+    };
+    if (!tiles.for_chunks(block, shared, take)) return;
+
+    JAXOPS_UNROLL
+    for (int r = 0; r < kRun; ++r) {
+      const T total = sum_lanes(sums[r].weights.total, kRowLanes);
+      const int64_t query = block.batch * sum.own_count + tiles.own_row(block, r);
+      columns.gather(sums[r].values.total, [&](int64_t channel, T value) {
+        if (tiles.has_own(block, r))
+          sum.store_sum(block.part, query, channel, sums[r].shift, total, value);
+      });
+    }
+  }
+
+ private:
+  // The lanes of a row keep one shift, since they multiply each other's weights.
+  JAXOPS_DEVICE Run<T> weigh(T scale, Run<T> log_weights, Run<T> distances,
+                             RunningSums<T>& sums) const {
+    const KernelSum<T>& sum = tiles.sum;
+    Run<T> logits, weights;
+    T top = -infinity<T>();
+    JAXOPS_UNROLL
+    for (int c = 0; c < kRun; ++c)
+      top = max(logits[c] = logit(log_weights[c], scale, distances[c]), top);
+    if (sum.is_shifted() && ballot(top - sums.shift > kShiftMargin)) {
+      sums.admit(across_lanes(top, kRowLanes, [](T a, T b) { return max(a, b); }));
+    }
+    JAXOPS_UNROLL
+    for (int c = 0; c < kRun; ++c) {
+      weights[c] = exponential(logits[c] - sums.shift);
+      if (!sum.profile.is_flat()) weights[c] = sum.with_height(weights[c], scale * distances[c]);
+    }
+    sums.weights.add((weights[0] + weights[1]) + (weights[2] + weights[3]));
+    return weights;
+  }
+};
+
+// The blocks for the features, of which there is at least one, and then those for the values.
+JAXOPS_INLINE int64_t first_value_column(int64_t d) { return round_up(d > 0 ? d : 1, kColumns); }
+
+template <class Metric, class Plain>
+struct SumGradientTile {
+  using Tiles = SumTiles<Metric>;
+  using T = typename Metric::Scalar;
+  using Block = SweepBlocks::Block;
+  using Shared = typename Tiles::Shared;
+  static constexpr int kThreads = Tiles::kThreads, kResident = Tiles::kResident;
+
+  Tiles tiles;
+  Plain slope;
+  WeightSlope<Plain> weight_slope;
+
+  JAXOPS_DEVICE void operator()(Shared& shared) const {
+    const KernelSum<T>& sum = tiles.sum;
+    const Block block = tiles.blocks.locate(sum, block_index());
+    const int64_t d = sum.pairs.d, first_value = first_value_column(d);
+    const bool for_values = block.feature >= first_value;
+    const Columns columns(block.feature - (for_values ? first_value : 0),
+                          for_values ? sum.channels : d);
+    CompensatedRun<T> totals[kRun], lasts;  // The latter for each row's scale or log-weight.
+
+    const auto take = [&](Sweep::Place chunk, const Pairs::Offsets& at,
+                          const Square<T>& distances) {
+      const auto [g, last] = factors(block, chunk, at, distances, for_values);
+      lasts.add(last);
+      if (columns.count == 0) return;
+      const Square<T> sums =
+          for_values
+              ? Product<T>{sum.pairs.template start<T>(kSeed, at) + chunk.first * sum.channels,
+                           sum.channels, chunk.rows, columns}
+                    .times(g)
+              : pull_features(block, chunk, at, columns, g, distances);
+      JAXOPS_UNROLL
+      for (int r = 0; r < kRun; ++r) totals[r].add(sums[r]);
+    };
+    if (!tiles.for_chunks(block, shared, take)) return;
+
+    JAXOPS_UNROLL
+    for (int r = 0; r < kRun; ++r) {
+      T* row = sum.result_row(block.part, block.batch * sum.own_count + tiles.own_row(block, r));
+      const bool exists = tiles.has_own(block, r);
+      columns.gather(totals[r].total, [&](int64_t column, T value) {
+        if (exists) store(row + (for_values ? d + 1 : 0) + column, value);
+      });
+      if (block.feature > 0 || sum.kind == PairwiseProblem::kKernelVjpW) continue;
+      const T last = sum_lanes(lasts.total[r], kRowLanes);
+      if (exists && thread_index() % kRowLanes == 0) store(row + d, last);
+    }
+  }
+
+ private:
+  struct Factors {
+    Square<T> g;
+    Run<T> last;
+  };
+
+  JAXOPS_DEVICE Factors factors(Block block, Sweep::Place chunk, const Pairs::Offsets& at,
+                                const Square<T>& distances, bool for_values) const {
+    // Up to the end, squares are [query][point].
+    const KernelSum<T>& sum = tiles.sum;
+    const bool turned = sum.owns_points();
+    const auto query = [&](int q) {
+      return turned ? tiles.other_row(chunk, q) : tiles.own_row(block, q);
+    };
+    const auto point = [&](int p) {
+      return turned ? tiles.own_row(block, p) : tiles.other_row(chunk, p);
+    };
+
+    Square<T> gains{};
+    bool asked[kRun] = {};
+    JAXOPS_NO_UNROLL
+    for (int64_t channel = 0; channel < sum.channels; ++channel) {
+      Run<T> g, baselines, values;
+      JAXOPS_UNROLL
+      for (int e = 0; e < kRun; ++e) {
+        g[e] = sum.cotangent(at, query(e), channel), asked[e] |= g[e] != 0;
+        baselines[e] = sum.baseline(at, query(e), channel),
+        values[e] = sum.value(at, point(e), channel);
+      }
+      Shape::each(
+          [&](int q, int p) { gains[q][p] = fma(g[q], values[p] - baselines[q], gains[q][p]); });
+    }
+
+    Query<T> queries[kRun];
+    Run<T> log_weights;
+    JAXOPS_UNROLL
+    for (int e = 0; e < kRun; ++e) {
+      queries[e] = sum.query(at, query(e));
+      log_weights[e] = load(sum.point_row(at, point(e)) + sum.pairs.d);
+      if (!asked[e] || (turned && !tiles.has_other(chunk, e))) queries[e].silence();
+      if (!turned && !tiles.has_other(chunk, e)) log_weights[e] = -infinity<T>();
+    }
+    Square<T> g = transposed_if(turned, distances);
+    Run<T> of_queries{}, of_points{};
+    Shape::each([&](int q, int p) {
+      const Shares<T> shares = sum.shares(queries[q], log_weights[p], g[q][p], gains[q][p]);
+      g[q][p] = for_values ? shares.values : shares.distance;
+      of_queries[q] += shares.scale, of_points[p] += shares.log_weight;
+    });
+    return {transposed_if(turned, g), turned ? of_points : of_queries};
+  }
+
+  JAXOPS_DEVICE Square<T> pull_features(Block block, Sweep::Place chunk, const Pairs::Offsets& at,
+                                        Columns columns, const Square<T>& g,
+                                        const Square<T>& distances) const {
+    const Pairs& pairs = tiles.sum.pairs;
+    Square<T> own;
+    Shape::each([&](int r, int e) {
+      own[r][e] =
+          load(pairs.start<T>(kX, at) + tiles.own_row(block, r) * pairs.x_width + columns[e]);
+    });
+    const Product<T> product{pairs.start<T>(kY, at) + chunk.first * pairs.y_width, pairs.y_width,
+                             chunk.rows, columns};
+    if constexpr (TakesWeights<Metric>) {
+      if (tiles.sum.kind == PairwiseProblem::kKernelVjpW)
+        return product.pull(weight_slope, g, distances, own);
+    }
+    Square<T> sums = product.pull(slope, g, distances, own);
+    if constexpr (TakesWeights<Metric>) {
+      Shape::each(
+          [&](int r, int e) { sums[r][e] *= load(pairs.start<T>(kWeights, at) + columns[e]); });
+    }
+    return sums;
+  }
+};
+
+// A metric without its weights.
+template <class Metric>
+Metric plain_of(const Metric&);
+template <class Metric>
+Metric plain_of(const Weighted<Metric>&);
+template <class Metric, class Norm>
+Metric plain_of(const Stretched<Metric, Norm>&);
+
+}  // namespace
+
+template <class T>
+void launch_tiled_sums(KernelSum<T>& sum, const PairwiseProblem& problem, const Device& device,
+                       Scratch scratch) {
+  visit_metric<DistancesOf<T>>(problem.distance, problem, [&]<class Metric>(const Metric& metric) {
+    if constexpr (kInKernelSums<Metric>) {
+      using Tiles = SumTiles<Metric>;
+      const bool forward = problem.kind == PairwiseProblem::kKernelSum;
+      const int64_t values = sum.owns_points() && sum.has_values() ? sum.channels : 0;
+      const SweepBlocks blocks(sum, Shape::kSide, kColumns,
+                               forward ? sum.channels : first_value_column(problem.d) + values);
+      const int64_t count = sum.cut_for(Shape::kSide, Tiles::kResident, blocks, device, scratch);
+      const Tiles tiles{sum, blocks, {metric, problem}};
+      if (forward) return launch(device, count, SumTile<Metric>{tiles});
+
+      using Plain = decltype(plain_of(metric));
+      const MetricOptions options{problem.p, problem.d, problem.variant};
+      launch(device, count,
+             SumGradientTile<Metric, Plain>{tiles, Plain(options), WeightSlope<Plain>(options)});
+    }
+  });
+}
+
+template void launch_tiled_sums(KernelSum<float>&, const PairwiseProblem&, const Device&, Scratch);
+template void launch_tiled_sums(KernelSum<double>&, const PairwiseProblem&, const Device&, Scratch);
+
+}  // namespace jaxops::cuda
