@@ -30,17 +30,22 @@ def gpu(capability=H100, multiprocessors=1, reverse=False):
         emulation().set_device()
 
 
-def traced(function, *args):
-    """A result, and the kernels that worked for it, less any that only looked at a flag."""
+def launches(function, *args):
+    """A result, and each kernel that worked for it with its blocks. Some only look at a flag."""
     emulation().take_launches()
     result = jax.block_until_ready(function(*args))
     kernels = []
-    for name, _, barriers, products in emulation().take_launches():
+    for name, blocks, barriers, products in emulation().take_launches():
         kernel = re.match(r"(?:.*?::)*?(\w+)(?:<|$)", name)[1]
         idle = not products if re.match("Halves|Doubles", kernel) else not barriers
         if not (idle and re.search("Tile|Gradient$", kernel)):
-            kernels.append(kernel)
+            kernels.append((kernel, blocks))
     return result, kernels
+
+
+def traced(function, *args):
+    result, kernels = launches(function, *args)
+    return result, [kernel for kernel, _ in kernels]
 
 
 def tiles(kernels):

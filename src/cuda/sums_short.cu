@@ -1,6 +1,6 @@
 // Kernel sums and their gradients for points in space, where a tile would spend most of its time on
 // staging. A thread has one own row in registers, and the block reads each other row at once from
-// shared memory. A pair of a logsumexp then takes about 15 instructions.
+// shared memory. A pair of a logsumexp then takes about 20 instructions.
 #include "cuda/reductions.h"
 #include "cuda/sums.h"
 
@@ -121,7 +121,7 @@ JAXOPS_DEVICE void for_chunks(const KernelSum<float>& sum, SweepBlocks::Block bl
 template <class Metric, int kChannels>
 struct ShortSum {
   using Shared = Point<kChannels>[kBlockRows];
-  static constexpr int kThreads = kBlockRows, kResident = 6;
+  static constexpr int kThreads = kBlockRows, kResident = kChannels ? 4 : 6;
   // Points that share a look at the shift and a compensated addition. More take more registers.
   static constexpr int kGroup = 16;
 
@@ -274,10 +274,12 @@ struct ShortSumGradient {
                 : terms.row[k] + careful_term(metric, shares.distance, own[k], other[k], length);
     }
     terms.row[kFeatures] += kOwnsPoints ? shares.log_weight : shares.scale;
-    if (!kOwnsPoints || (!kFast && shares.values == 0)) return;
-    JAXOPS_UNROLL
-    for (int c = 0; c < kChannels; ++c)
-      terms.values[c] = fma(shares.values, asked.g[c], terms.values[c]);
+    if (kOwnsPoints && (kFast || shares.values != 0)) {
+      JAXOPS_UNROLL
+      for (int c = 0; c < kChannels; ++c) {
+        terms.values[c] = fma(shares.values, asked.g[c], terms.values[c]);
+      }
+    }
   }
 };
 

@@ -136,13 +136,15 @@ struct RankGroups {
   // Gives each of a group's points to one lane.
   JAXOPS_DEVICE Candidate<float> measure(const Pairs::Offsets& at, int64_t i, int64_t first) const {
     const Eligible eligible(pairs, at);
-    const int64_t left_out = eligible.left_out_by(i);
+    const int64_t lanes_point = first + lane_index() % kGroup;
+    const uint32_t wanted =
+        ballot(eligible.is_present(lanes_point) & (lanes_point != eligible.left_out_by(i)));
     const int teams = kWarp / team;
     Candidate<float> own;
     JAXOPS_NO_UNROLL
     for (int round = 0; round * teams < kGroup; ++round) {
       const int64_t j = first + round * teams + lane_index() / team;
-      if (!eligible.is_present(j) || j == left_out) continue;
+      if (!(wanted >> (j - first) & 1)) continue;
       const Rows rows = pairs.rows(at, {i, j}, 0, pairs.d);
       const float distance = settle(exact, reduce_pair<kInFlight>(exact, rows, team), rows, team);
       if ((lane_index() & (team - 1)) == round) own = Candidate<float>::at(distance, j);
