@@ -57,8 +57,8 @@ struct DirectTile {
     return Tile<Reduction, Shape>::kSpecialized && pairs.plain[kResult] && !selects();
   }
   size_t shared_bytes() const {
-    return stores_from_registers() && parts.features <= kPlainTerms ? offsetof(Shared, totals)
-                                                                    : sizeof(Shared);
+    if (parts.features > kPlainTerms) return sizeof(Shared);
+    return offsetof(Shared, values) + (stores_from_registers() ? 0 : sizeof(Shared::values));
   }
 
   JAXOPS_DEVICE void operator()(Shared& shared) const {
