@@ -1,4 +1,4 @@
-"""The paths of knn under the emulation: the direct tile, its parts, and tensor cores as a filter."""
+"""The paths of knn under the emulation: the direct tile, its parts, and the tensor filter."""
 
 import exact
 import jax
@@ -57,7 +57,7 @@ def test_few_queries_cut_the_points_into_parts(n, m, k, multiprocessors, merges,
     ],
 )
 def test_any_scratch_will_do(scratch, path, rng):
-    """Two batches, whose small integers tie. Some points are masked, and each query leaves one out."""
+    """Small integers tie. Some points are masked, and each query leaves out its nearest."""
     x, y = (np.float32(rng.integers(0, 3, (2, rows, 30))) for rows in (33, 1100))
     mask = rng.random((2, 1100)) < 0.9
     y[~mask] = np.nan

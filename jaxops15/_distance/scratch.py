@@ -39,8 +39,8 @@ _CHUNK_FEATURES = 32
 _BYTES_PER_ROW = 16
 _ALIGNMENT_BYTES = 128
 
-# These follow src/cuda/tensor_neighbours.cu: the points that share a bound, and the least points per
-# neighbour. With fewer bounds than the queries need, those take their turn in bands.
+# These follow src/cuda/tensor_neighbours.cu: the points that share a bound, and the least points
+# per neighbour. With fewer bounds than the queries need, those take their turn in bands.
 _GROUP = 16
 _FILTERED_POINTS = 512
 _MOST_BOUNDS = 1 << 25
