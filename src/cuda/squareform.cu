@@ -8,7 +8,8 @@ namespace {
 // that every access runs along a row.
 template <class Word>
 struct Squareform {
-  static constexpr int kThreads = 256, kResident = 4, kSide = 64, kRowsAtOnce = kThreads / kSide;
+  static constexpr int kThreads = 256, kResident = sizeof(Word) < 8 ? 3 : 2, kSide = 64,
+                       kRowsAtOnce = kThreads / kSide;
   using Shared = Word[kSide][kSide + 1];
 
   const Word* from;
