@@ -8,7 +8,11 @@
 
 #ifdef __CUDACC__
 #define JAXOPS_INLINE __host__ __device__ __forceinline__
+#ifdef __CUDA_ARCH__
 #define JAXOPS_UNROLL _Pragma("unroll")
+#else
+#define JAXOPS_UNROLL  // The host's compiler does not know the pragma.
+#endif
 #else
 #define JAXOPS_INLINE inline __attribute__((always_inline))
 #define JAXOPS_UNROLL _Pragma("GCC unroll 32")
