@@ -1,0 +1,1 @@
+"""The checks that are too slow for CI. tools/check runs them."""
