@@ -58,6 +58,7 @@ class RawCall:
 
 def valid_call(
     kernel: Kernel,
+    /,
     dtype: Any = "float32",
     sizes: dict[str, int] = SIZES,
     batch: tuple[int, ...] = (2,),
@@ -69,7 +70,7 @@ def valid_call(
     name, signature = kernel.name, kernel.signature
     attributes = next(a for start, a in _ATTRIBUTES.items() if name.startswith(start)) | changes
 
-    sizes = sizes | {"n": 1, "m": 1} if name == "paired" else sizes
+    sizes = SIZES | sizes | ({"n": 1, "m": 1} if name == "paired" else {})
     values = 0 if attributes.get("reduction") == "logsumexp" else 3
     sizes = sizes | {"u": 1, "e": sizes["d"] + 1, "f": sizes["d"] + 1 + values}
     sizes |= {"t": sizes["n"] * (sizes["n"] - 1) // 2, "c": max(values, 1), "s": 2}
