@@ -3,7 +3,7 @@
 option(JAXOPS15_SANITIZE "Build with GCC's AddressSanitizer and UBSan" OFF)
 
 if(JAXOPS15_SANITIZE)
-  # A call to each check, rather than its code in line, more than halves the time to compile.
+  # Each check is a call, which leaves less to compile than its code in line would.
   add_compile_options(-g1 -fsanitize=address,undefined,float-cast-overflow
     -fno-sanitize-recover=all --param=asan-instrumentation-with-call-threshold=0)
   add_link_options(-fsanitize=address,undefined)

@@ -117,7 +117,9 @@ def mistakes(call, rng):
         name = pick(rng, list(call.attributes))
         others = {k: v for k, v in call.attributes.items() if k != name}
         yield call.but(attributes=others)
-        yield call.but(attributes=others | {name: pick(rng, [np.float32(1), np.ones(2, "int64")])})
+        # JAX's caches would take a float that equals the valid integer for that integer.
+        mistyped = pick(rng, [np.float32(0.25), np.ones(2, "int64")])
+        yield call.but(attributes=others | {name: mistyped})
 
 
 def gamble(call, rng):
