@@ -25,8 +25,11 @@ execute_process(
 # Contraction is off so that the source decides what is fused, and with it every rounding.
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE src)
+# No vector crosses a library's boundary, so its ABI is of no concern. Masks are joined by | and &,
+# since the same source serves vectors and bools.
 target_compile_options(settings INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra;-Wno-psabi>"
+  "$<$<COMPILE_LANG_AND_ID:CXX,Clang,AppleClang>:-Wno-bitwise-instead-of-logical>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${JAXOPS15_WERROR}>>:-Werror>")
 
 # What every module shares: it turns an XLA call into a checked problem.

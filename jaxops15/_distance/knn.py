@@ -108,6 +108,9 @@ def _check_sizes(n: Any, m: Any, k: int, exclude_self: bool) -> None:
             f"knn: k={k} is out of range: it must be from 0 to the number of points, {m}. To get "
             "more columns, pad the points and mask the padding with where=."
         )
+    # The index m stands for a missing neighbour.
+    if not jax.export.is_symbolic_dim(m) and m > jnp.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
+        raise ValueError(f"knn: int32 cannot hold the indices of {m} points. Set jax_enable_x64.")
     if exclude_self and n != m:
         raise ValueError(
             "knn: exclude_self leaves out the pairs (i, i), so it needs as many queries as points, "

@@ -126,6 +126,7 @@ def _ascending(keys: Array, call: Call) -> Array:
     stable, n = dict(call.attributes)["stable"], keys.shape[-2]
     narrow = not jax.export.is_symbolic_dim(n) and n < 2**31
     dtype = jnp.int32 if narrow else jax.dtypes.canonicalize_dtype(int)
+    layout.require_countable("the derivative of a sort", n, dtype, "Set jax_enable_x64.")
     return _ARGSORT(keys, call=call_of(dtype, stable=stable, descending=False))
 
 
