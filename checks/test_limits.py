@@ -45,3 +45,9 @@ def test_one_more_is_refused_at_once(function, shape, platform, lifted):
         else:
             with pytest.raises(ValueError, match="cannot hold"):
                 lower(function, beyond, platform)
+
+
+@pytest.mark.parametrize("function", [lambda x: jaxops15.cdist(x, x), jaxops15.pdist])
+def test_a_result_that_no_machine_can_address_is_refused_at_once(function):
+    with pytest.raises(ValueError, match="more than any machine can address"):
+        lower(function, (2**31, 1), "cpu")

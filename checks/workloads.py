@@ -50,6 +50,9 @@ def _and_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
     return both
 
 
+_halved = jaxops15.elementwise(["x"], "while (x > 0.25) x /= 2; return x;")
+
+
 def _vector(n: int) -> list:
     return [(n,)]
 
@@ -92,7 +95,13 @@ WORKLOADS = [
         2**11,
         2**18,
     ),
-    Workload("summed BCE", lambda x: bce(x, 1, reduction="sum"), _vector, 2**18, 2**24),
+    Workload(
+        "summed BCE of a user's kernel",
+        lambda x: bce(_halved(x), 1, reduction="sum"),
+        _vector,
+        2**18,
+        2**24,
+    ),
     Workload("cdist", _and_gradients(jaxops15.cdist), _sets(128), 200, 2048, 2),
     Workload(
         "cdist of few rows",

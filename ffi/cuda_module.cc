@@ -10,12 +10,14 @@ std::unique_ptr<ffi::Ffi> bind(size_t target) {
                                ffi::RemainingRets rets, ffi::Dictionary attributes) {
     return run_on_cuda(target, stream, args, rets, attributes);
   };
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<CUstream_st*>>()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attrs()
-      .To(handle, {ffi::Traits::kCmdBufferCompatible});
+  auto binding = ffi::Ffi::Bind()
+                     .Ctx<ffi::PlatformStream<CUstream_st*>>()
+                     .RemainingArgs()
+                     .RemainingRets()
+                     .Attrs();
+  // A user's kernel may be compiled and loaded by its first call, which a capture must not see.
+  if (target == kCustomTarget) return binding.To(handle);
+  return binding.To(handle, {ffi::Traits::kCmdBufferCompatible});
 }
 
 }  // namespace

@@ -14,10 +14,11 @@ from conftest import emulated_target, using
 from jax import ShapeDtypeStruct
 from rows import assert_same_bits
 
-from checks.calls import SIZES, valid_call
+from checks.calls import SIZES, RawCall, valid_call
 from jaxops15._core import native
 from jaxops15._core.kernel import KERNELS
 from jaxops15._core.signature import Call
+from jaxops15._custom.definition import define
 
 pytestmark = pytest.mark.arithmetic
 
@@ -28,6 +29,7 @@ DTYPES += ["float16", "bfloat16", "float32", "float64"]
 WILD = {
     str: ["", "hamming", "dot", "minkowski", "chebyshev_ties", "sum", "mean", "matern52", "?"],
     np.int64: [-(2**63), -1, 0, 1, 5, 2**32 + 1],
+    np.ndarray: [[0], [-1], [0, 0], [5, 2**62], [1, 1, 1]],
     np.float64: [-np.inf, -1, 0, 1e-300, 3, 1e300, np.inf, np.nan],
 }
 # The checks are the same for every instruction set, and in either order of threads.
@@ -41,7 +43,7 @@ HANDLERS = [
 
 class Handler:
     def __init__(self, name, backend):
-        self.kernel = KERNELS[name]
+        self.name, self.kernel = name, KERNELS.get(name)
         self.target = emulated_target(name) if "emulated" in backend else native.target(name)
         self.takes_scratch = backend.startswith("cuda")
         self.rng = np.random.default_rng(list(name.encode()))
@@ -57,7 +59,7 @@ class Handler:
         try:
             self.results = call.run(self.target, call.arguments(self.rng))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if not re.match(f"INVALID_ARGUMENT: .*jaxops15 {self.kernel.name}: ", str(error)):
+            if not re.match(f"INVALID_ARGUMENT: .*jaxops15 {self.name}:  ", str(error)):
                 raise
             return False
         return True
@@ -140,7 +142,8 @@ def gamble(call, rng):
             return call.but(operands=tuple(rng.permutation(np.array(call.operands, object))))
         case 4 if call.attributes:
             name, value = pick(rng, list(call.attributes.items()))
-            wild = type(value)(pick(rng, WILD[type(value)]))
+            kind = np.array if isinstance(value, np.ndarray) else type(value)
+            wild = kind(pick(rng, WILD[type(value)]))
             return call.but(attributes=call.attributes | {name: wild})
     return edited(call, rng, lambda a: a.update(shape=(1, *a.shape[1:])))
 
@@ -173,6 +176,22 @@ def test_any_call_is_run_or_refused_and_does_no_harm(handler):
             call = gamble(call, rng)
         handler.accepts(call)
     assert_same_bits(valid.run(handler.target, arguments)[: len(expected)], expected)
+
+
+@pytest.mark.parametrize("backend", [native.instruction_set, "cuda-emulated", "cuda"])
+def test_any_call_of_a_users_kernel_is_run_or_refused(backend):
+    definition = define(["a", "b"], "return {a * b, a + index};", "", 2, True, "pair")
+    array, origin = (ShapeDtypeStruct(shape, np.float32) for shape in ((2, 3), (1, 1)))
+    attributes = {"name": "pair", "digest": definition.digest, "output": np.int64(0)}
+    attributes |= {"wrt": np.zeros(0, "int64"), "parts": np.ones(2, "int64")}
+    with using(backend):
+        handler = Handler(native.CUSTOM, backend)
+        scratch = (ShapeDtypeStruct((64,), np.uint8),) * handler.takes_scratch
+        valid = RawCall((array, array, origin, origin), (array, array, *scratch), attributes)
+        for _ in range(10 * ROUNDS):
+            handler.accepts(gamble(valid, handler.rng))
+        assert not handler.accepts(valid.but(operands=valid.operands[1:]))
+        assert handler.succeeds(valid)
 
 
 @each([(name, backend) for name, backend in HANDLERS if backend.startswith("cuda")])

@@ -1,6 +1,7 @@
 """A native kernel as a JAX primitive."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from jax.interpreters import batching, xla
 from jaxops15._core import lowering, mesh_axes, native
 from jaxops15._core.arguments import compute_dtype
 from jaxops15._core.signature import Call, Signature
+
+# Not far beyond this, XLA's own count overflows and it aborts the process.
+_MOST_BYTES = 2**57
 
 # Those that have handlers.
 KERNELS: dict[str, "Kernel"] = {}
@@ -75,6 +79,14 @@ class Kernel:
         return mesh_axes.per_shard(local, self.signature, [*map(jnp.asarray, operands)], call)
 
     def _result_types(self, *operands: Any, call: Call, **_: Any) -> Any:
+        results = self.signature.result_types(operands, call)
+        for result in results:
+            size = math.prod(result.shape) * result.dtype.itemsize
+            if not jax.export.is_symbolic_dim(size) and size > _MOST_BYTES:
+                raise ValueError(
+                    f"jaxops15's {self.name} would have a result of shape {result.shape}, which is "
+                    f"{size} bytes: more than any machine can address. Work on pieces."
+                )
         # An operand's type brings along the mesh axes that it varies over.
         return self.signature.pack(
             operands[0].update(
@@ -83,7 +95,7 @@ class Kernel:
                 weak_type=call.weak_type and result.dtype == call.dtype,
                 sharding=mesh_axes.result_sharding(self.signature, operands, result),
             )
-            for result in self.signature.result_types(operands, call)
+            for result in results
         )
 
     def _batch(

@@ -165,6 +165,12 @@ class Nvrtc:
     def load(self, code: bytes, symbols: Sequence[str]) -> list[int]:
         from cuda.bindings import driver
 
+        (version,) = _succeeded(driver.cuDriverGetVersion())
+        if version < 13_000:
+            raise RuntimeError(
+                f"jaxops15.elementwise compiles for CUDA 13, but the GPU's driver has CUDA "
+                f"{version // 1000}.{version % 1000 // 10}. Upgrade the driver to 580 or later."
+            )
         # Unlike a module, a library belongs to no context, so its kernels serve every GPU.
         _succeeded(driver.cuInit(0))
         (library,) = _succeeded(driver.cuLibraryLoadData(code, [], [], 0, [], [], 0))

@@ -16,6 +16,7 @@
 #include <cuda_runtime.h>
 
 #include <stdexcept>
+#include <string>
 
 #include "cuda/run.h"
 #endif
@@ -46,7 +47,14 @@ JAXOPS_DEVICE void run_thread(const Kernel& kernel) {
 
 #ifndef JAXOPS_KERNELS_ONLY
 inline void require(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  const bool mismatched = status == cudaErrorInsufficientDriver ||
+                          status == cudaErrorUnsupportedPtxVersion ||
+                          status == cudaErrorNoKernelImageForDevice;
+  throw std::runtime_error(cudaGetErrorString(status) +
+                           std::string(mismatched ? "; reinstall jaxops15 with CUDAARCHS=native "
+                                                    "and an nvcc that is no newer than the driver"
+                                                  : ""));
 }
 
 inline int device_attribute(cudaDeviceAttr attribute) {

@@ -179,6 +179,7 @@ bool launch_tensor_neighbours(const Metric& metric, const PairwiseProblem& probl
   // Rounding a row to halves moves it by 2^-22 of its length, and so a squared distance by at most
   // 2^-20 of the norms.
   const float slack = HalvesProduct::error(expansion, device) + 0x1p-19f;
+  static_assert(kLeastTensorFeatures > kRun, "teams of one lane would pass their group's end");
   const int team = team_for(ceil_div(problem.d, kRun), kRepairTeam);
   expansion.pack(device);
   for (const int64_t step = ceil_div(rows, ceil_div(rows, room)); band.first < rows;
