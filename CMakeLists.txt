@@ -61,9 +61,9 @@ function(add_cpu_kernels set)
   install(TARGETS kernels_${set} LIBRARY DESTINATION jaxops15)
 endfunction()
 
-# GCC interleaves a map's independent vectors only when asked; the register tiles would spill. With
-# 16 registers, so would the maps, unless it minds the pressure.
-set_source_files_properties(src/cpu/map.cc PROPERTIES 
+# GCC interleaves independent exponentials only when asked; the register tiles would spill. With 16
+# registers, so would these, unless it minds the pressure.
+set_source_files_properties(src/cpu/map.cc src/cpu/pairs/kernel_sum.cc PROPERTIES 
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>")
 set(few_registers "$<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>")
 

@@ -72,6 +72,13 @@ struct VectorLanes {
   static JAXOPS_INLINE V sqrt(V a) { JAXOPS_BY_TYPE(sqrt, a) }
   static JAXOPS_INLINE V min(V a, V b) { JAXOPS_BY_TYPE(min, a, b) }
   static JAXOPS_INLINE V max(V a, V b) { JAXOPS_BY_TYPE(max, a, b) }
+#ifdef __AVX512F__
+  // a - floor(a), which is 0 for an infinity; and a 2^floor(b).
+  static JAXOPS_INLINE V fraction(V a) {
+    JAXOPS_BY_TYPE(reduce, a, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)
+  }
+  static JAXOPS_INLINE V times_whole_power(V a, V b) { JAXOPS_BY_TYPE(scalef, a, b) }
+#endif
 #ifdef __FMA__
   static JAXOPS_INLINE V fma(V a, V b, V c) { JAXOPS_BY_TYPE(fmadd, a, b, c) }
 #else

@@ -34,10 +34,15 @@ JAXOPS_INLINE V logit(V log_weight, V scale, V distance) {
 template <class V>
 JAXOPS_INLINE V exp_logit(V x) {
   using T = ScalarOf<V>;
-  constexpr T kBias = Format<T>::kBias;
-  const V t = min(splat<V>(kBias + 1), max(splat<V>(-kBias), x * T(kLog2E)));
-  const V k = floor(t);
-  return exp2_fraction(t - k) * power_of_two(k);
+  const V t = x * T(kLog2E);
+  if constexpr (requires { Lanes<V>::fraction(t); }) {
+    return Lanes<V>::times_whole_power(exp2_fraction(Lanes<V>::fraction(t)), t);
+  } else {
+    constexpr T kBias = Format<T>::kBias;
+    const V bounded = min(splat<V>(kBias + T(1.25)), max(splat<V>(T(0.25) - kBias), t));
+    const V k = whole_part(bounded);
+    return exp2_fraction(bounded - k) * power_of_two(k);
+  }
 }
 
 // height(r) = 1 + linear r + square r^2: 1 for the exponential kernel, and a Matérn polynomial.

@@ -18,13 +18,6 @@ JAXOPS_INLINE V whole_part(V x) {
   return (x - ScalarOf<V>(0.5) + kRounder<V>)-kRounder<V>;
 }
 
-// The largest integer that is at most x, for |x| < kRounder / 2.
-template <class V>
-JAXOPS_INLINE V floor(V x) {
-  const V nearest = (x + kRounder<V>)-kRounder<V>;
-  return nearest > x ? nearest - 1 : nearest;
-}
-
 // The value of a small unsigned integer. Few instruction sets convert 64-bit lanes directly.
 template <class V>
 JAXOPS_INLINE V from_integer(BitsOf<V> k) {

@@ -35,6 +35,13 @@ void Distances<T>::Constants::suit(double rows, double columns, int64_t d) {
 }
 
 template <class T>
+void Distances<T>::begin(const Block& block) {
+  block_ = &block, has_tiny_.reset(), zeros_ = 0, stored_ = false;
+  direct_ = tiled_ && measure_.finishes_tiles && block.d <= kDepth && !block.condensed &&
+            block.columns % kPanelWidth<T> == 0 && block.result.first.dtype == kDTypeOf<T>;
+}
+
+template <class T>
 void Distances<T>::pack(int64_t k, int depth) {
   if (!tiled_) return;
   pack_transposed(block_->y.window(0, block_->columns, k, depth), kPanelWidth<T>,
@@ -59,6 +66,18 @@ void Distances<T>::fill(int i, int rows, int64_t k, int depth, States<T> strip) 
   // Rows that are read side by side look like no stream to the processor.
   if (deep) prefetch(block.x.window(ahead, std::min(most, block.rows - ahead), k, depth));
   const Rows<T> x = view(block.x.window(i, rows, k, depth), panels_.values[1]);
+  // After one doubt, more are likely, and each would have its strip computed twice.
+  for (int j = 0; (stored_ = direct_ && rows == most) && j < columns; j += kPanelWidth<T>) {
+    const Window out = block.result.window(i, rows, j, kPanelWidth<T>);
+    if (deep) prefetch(out);
+    direct_ = !measure_.finish_tile({x,
+                                     panels_.values[0] + j * depth,
+                                     scales_,
+                                     depth,
+                                     {static_cast<T*>(out.first.data), 0},
+                                     out.stride});
+  }
+  if (stored_) return;
   cover_strip<T>(rows, most, first, columns, [&](int height, int vectors, int r, int j) {
     if (deep && k + depth == block.d) {
       prefetch({block.result_at(i + r, j), block.result.stride - block.condensed * (i + r), height,
@@ -77,6 +96,7 @@ void Distances<T>::fill(int i, int rows, int64_t k, int depth, States<T> strip) 
 template <class T>
 void Distances<T>::consume(int i, int rows, States<T> states) {
   const Block& block = *block_;
+  if (stored_) return;
   const bool contiguous = !block.condensed && block.result.stride == block.columns;
   for (int r = 0; r < (contiguous ? 1 : rows); ++r) {
     const int j = block.first_column(i + r), first = r * block.columns + j;

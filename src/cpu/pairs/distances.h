@@ -33,7 +33,7 @@ class Distances {
   int strip_rows() const { return tiled_ ? measure_.tile_rows : kTileRows; }
   int strip_features() const { return tiled_ ? kDepth : 32 * kDepth; }
 
-  void begin(const Block& block) { block_ = &block, has_tiny_.reset(), zeros_ = 0; }
+  void begin(const Block& block);
   void pack(int64_t k, int depth);
   void fill(int i, int rows, int64_t k, int depth, States<T> strip);
   void consume(int i, int rows, States<T> states);
@@ -53,6 +53,8 @@ class Distances {
   T scales_[kDepth];
   std::optional<bool> has_tiny_;
   int zeros_ = 0;
+  // Whether tiles may go straight into the result, and whether the current strip has.
+  bool direct_ = false, stored_ = false;
 };
 
 }  // namespace jaxops::cpu

@@ -53,8 +53,7 @@ class KernelSum {
       for (int lane = 0; lane < share.width; lane += kLanes<T>) {
         const Lanes lanes{distances + lane, values_ ? weights.data() + lane : nullptr, share.width,
                           chunk.count, load(scales[0] + lane)};
-        profile_.is_flat() ? weigh<true>(lanes, points, sums, lane)
-                           : weigh<false>(lanes, points, sums, lane);
+        weigh(lanes, points, sums, lane);
       }
       add_products(weights.data(), chunk.count, share.width, {points.first + 1, points.stride},
                    values_, sums, kValues);
@@ -77,16 +76,15 @@ class KernelSum {
     T* weights;  // Null if no values need them.
     int stride, count;
     V scale;
+
+    JAXOPS_INLINE V distance(int j) const { return load(distances + j * stride); }
   };
 
-  template <bool kFlat>
-  void weigh(const Lanes lanes, const Rows<T> points, LaneSums<T>& sums, int lane) const {
-    V logits[kBlockRows], peak = -infinity<V>();
-    for (int j = 0; j < lanes.count; ++j) {
-      logits[j] =
-          logit(splat<V>(*points[j]), lanes.scale, load(lanes.distances + j * lanes.stride));
-      peak = max(logits[j], peak);
-    }
+  __attribute__((noinline)) void weigh(const Lanes lanes, const Rows<T> points, LaneSums<T>& sums,
+                                       int lane) const {
+    V peak = -infinity<V>();  // It passes over NaN, which an absent point's logit may be here.
+    for (int j = 0; j < lanes.count; ++j)
+      peak = max(fma(-lanes.scale, lanes.distance(j), splat<V>(*points[j])), peak);
     V shift = load(sums.totals[kShift] + lane);
     if (const auto passed = peak - shift > kShiftMargin; shifts_ && any(passed)) {
       const V factor = passed ? exp_logit(shift - peak) : splat<V>(1);
@@ -94,23 +92,32 @@ class KernelSum {
       store(sums.totals[kShift] + lane, shift = passed ? peak : shift);
     }
 
+    V total = quiet_nan<V>();
+    if (profile_.is_flat())
+      total = values_ ? raise<true, true>(lanes, points, shift)
+                      : raise<true, false>(lanes, points, shift);
+    if (any(total != total))
+      total = values_ ? raise<false, true>(lanes, points, shift)
+                      : raise<false, false>(lanes, points, shift);
+    sums.add(kTotal, lane, total);
+  }
+
+  // The sum of the weights. The plain form has no height, and may give NaN for an absent point.
+  template <bool kPlain, bool kKeepsWeights>
+  __attribute__((noinline)) V raise(const Lanes lanes, const Rows<T> points, V shift) const {
     const Profile<T> profile = profile_;
-    const auto weight = [&](int j) __attribute__((always_inline)) {
-      V value = exp_logit(logits[j] - shift);
-      if (!kFlat) value *= profile.height(lanes.scale * load(lanes.distances + j * lanes.stride));
-      if (lanes.weights) store(lanes.weights + j * lanes.stride, value);
-      return value;
-    };
-    constexpr int kChains =
-        4;  // An exponential is too long for the processor to overlap by itself.
-    Pack<V, kChains> totals{};
-    int j = 0;
-    for (; j + kChains <= lanes.count; j += kChains) {
-      JAXOPS_UNROLL
-      for (int c = 0; c < kChains; ++c) totals[c] += weight(j + c);
-    }
-    for (; j < lanes.count; ++j) totals[0] += weight(j);
-    sums.add(kTotal, lane, (totals[0] + totals[1]) + (totals[2] + totals[3]));
+    return sum_rows<V>(
+        lanes.count,
+        [&](int j) __attribute__((always_inline)) {
+          const V log_weight = splat<V>(*points[j]), distance = lanes.distance(j);
+          if (kPlain) return exp_logit(fma(-lanes.scale, distance, log_weight) - shift);
+          return exp_logit(logit(log_weight, lanes.scale, distance) - shift) *
+                 profile.height(lanes.scale * distance);
+        },
+        [&](int j, V weight) __attribute__((always_inline)) {
+          if (kKeepsWeights) store(lanes.weights + j * lanes.stride, weight);
+          return weight;
+        });
   }
 
   // Joins a query's parts, which it may overwrite, and stores its results.

@@ -26,6 +26,16 @@ class Field {
   JAXOPS_INLINE Vec<T> operator()(int j, int lane, int64_t column = 0) const {
     return kOwn ? load(packed_[column] + lane) : splat<Vec<T>>(rows_[j][column]);
   }
+  // The same as a function of j alone, which keeps what it needs in registers.
+  JAXOPS_INLINE auto column(int lane, int64_t column = 0) const {
+    if constexpr (kOwn) {
+      return [own = load(packed_[column] + lane)](int) { return own; };
+    } else {
+      return [rows = Rows<T>{rows_.first + column, rows_.stride}](int j) {
+        return splat<Vec<T>>(*rows[j]);
+      };
+    }
+  }
   T* lanes(int64_t column) { return packed_[column]; }
   Rows<T> rows() const { return rows_; }
 
@@ -75,7 +85,8 @@ class Task {
       if (has_values)
         problem_.reduction == Reduction::kMean ? find_gains<true>(chunk.count, lane)
                                                : find_gains<false>(chunk.count, lane);
-      weigh(chunk.count, lane, distances, has_values);
+      problem_.profile.is_flat() ? weigh<true>(chunk.count, lane, distances, has_values)
+                                 : weigh<false>(chunk.count, lane, distances, has_values);
     }
     if (!kOfX && has_values)
       add_products(weights_.data(), chunk.count, width_, g_.rows(), channels_, sums_, d_ + 1);
@@ -132,22 +143,30 @@ class Task {
 
   // Leaves each pair's weight in weights_ and its distance's cotangent in slopes_, and adds up the
   // derivative for the own rows' scale or log-weight.
-  void weigh(int rows, int lane, const T* distances, bool has_values) {
+  template <bool kFlat>
+  __attribute__((noinline)) void weigh(int rows, int lane, const T* distances, bool has_values) {
     const Profile<T> profile{T(problem_.profile.linear), T(problem_.profile.square)};
-    V sum{};
-    for (int j = 0, at = lane; j < rows; ++j, at += width_) {
-      const V distance = load(distances + at), scale = queries_(j, lane, d_),
-              inverse = inverses_(j, lane);
-      const V raised = exp_logit(logit(points_(j, lane, d_), scale, distance) - totals_(j, lane));
-      const V share = inverse == 0 ? V{} : raised * inverse;
-      const V moved = share == 0 ? V{} : share * (has_values ? load(&slopes_[at]) : g_(j, lane));
-      const V height = profile.is_flat() ? splat<V>(1) : profile.height(scale * distance);
-      const V falling = profile.is_flat() ? moved : moved * profile.fall(scale * distance);
-      sum += kOfX ? (falling == 0 ? V{} : -falling * distance) : moved * height;
-      store(&slopes_[at], falling == 0 ? V{} : -falling * scale);
-      if (!kOfX) store(&weights_[at], share * height);
-    }
-    sums_.add(d_, lane, sum);
+    const auto scale = queries_.column(lane, d_), shift = totals_.column(lane);
+    const auto inverse = inverses_.column(lane), g = g_.column(lane);
+    const auto log_weight = points_.column(lane, d_);
+    T *const slopes = slopes_.data(), *const weights = weights_.data();
+    const int width = width_;
+    const auto share_of = [&](int j) __attribute__((always_inline)) {
+      const V raised =
+          exp_logit(logit(log_weight(j), scale(j), load(distances + j * width + lane)) - shift(j));
+      return inverse(j) == 0 ? V{} : raised * inverse(j);
+    };
+    const auto keep = [&](int j, V share) __attribute__((always_inline)) {
+      const int at = j * width + lane;
+      const V distance = load(distances + at);
+      const V moved = share == 0 ? V{} : share * (has_values ? load(slopes + at) : g(j));
+      const V height = kFlat ? splat<V>(1) : profile.height(scale(j) * distance);
+      const V falling = kFlat ? moved : moved * profile.fall(scale(j) * distance);
+      store(slopes + at, falling == 0 ? V{} : -falling * scale(j));
+      if (!kOfX && has_values) store(weights + at, share * height);
+      return kOfX ? (falling == 0 ? V{} : -falling * distance) : moved * height;
+    };
+    sums_.add(d_, lane, sum_rows<V>(rows, share_of, keep));
   }
 
   const PairwiseProblem& problem_;
@@ -183,8 +202,9 @@ class KernelGradient {
     visit_metric<SlopesOf<T>>(problem.slope, problem, [&]<class Metric>(const Metric& metric) {
       if constexpr (kInKernelSums<Metric>) {
         pull_rows_ = [metric](const Pull<T>& pull, T* weights) {
-          for (int p = 0; p < pull.rows * pull.width; p += kLanes<T>) {
-            store(weights + p, metric.weigh(load(pull.g + p), load(pull.distances + p))[0]);
+          const T *g = pull.g, *distances = pull.distances;
+          for (int p = 0, end = pull.rows * pull.width; p < end; p += kLanes<T>) {
+            store(weights + p, Metric(metric).weigh(load(g + p), load(distances + p))[0]);
           }
           pull.run(metric);
         };

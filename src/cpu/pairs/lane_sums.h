@@ -46,6 +46,21 @@ struct LaneSums {
   }
 };
 
+// The sum over the rows j of keep(j, compute(j)). An exponential is too long for the processor to
+// overlap with the next by itself, so four are computed before anything is stored.
+template <class V, class Compute, class Keep>
+JAXOPS_INLINE V sum_rows(int count, Compute compute, Keep keep) {
+  V total{};
+  int j = 0;
+  for (; j + 4 <= count; j += 4) {
+    const Pack<V, 4> values{compute(j), compute(j + 1), compute(j + 2), compute(j + 3)};
+    total += (keep(j, values[0]) + keep(j + 1, values[1])) +
+             (keep(j + 2, values[2]) + keep(j + 3, values[3]));
+  }
+  for (; j < count; ++j) total += keep(j, compute(j));
+  return total;
+}
+
 // Stands in for a metric, to make a pull the plain product of the pairs' g and the other rows.
 struct Linear {
   static constexpr int kWeights = 1;

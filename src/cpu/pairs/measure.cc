@@ -5,14 +5,27 @@
 namespace jaxops::cpu {
 namespace {
 
-template <int kRows, int kVectors, class Metric, class T = typename Metric::Scalar>
-__attribute__((noinline)) void tile_of(const Metric metric, const typename Measure<T>::Tile& tile,
-                                       const T* y, int width, States<T> out) {
+// Only the extremes of many sums can be in doubt. Neither of them ever becomes NaN.
+template <class T>
+struct Extremes {
+  Vec<T> least = splat<Vec<T>>(1), most = least;
+
+  JAXOPS_INLINE void take(Vec<T> sums) { least = min(sums, least), most = max(sums, most); }
+  JAXOPS_INLINE bool are_doubted(const Trust<T>& trust) const {
+    return any(trust.doubts(Pack<Vec<T>, 2>{least, most}));
+  }
+};
+
+// Calls put(place, state) for each vector of a tile.
+template <int kRows, int kVectors, class Metric, class Put, class T = typename Metric::Scalar>
+JAXOPS_INLINE void reduce_tile(const Metric& metric, const typename Measure<T>::Tile& tile,
+                               Put put) {
+  constexpr int kWidth = kVectors * kLanes<T>;
   Pack<Pack<StateOf<Metric, Vec<T>>, kVectors>, kRows> states{};
   auto sources = broadcast_sources<kVectors>(tile.x.first);
   const int64_t x_stride = tile.x.stride, stride = tile.stride;
   const T* scales = tile.scales;
-  for (const T* end = y + tile.depth * width; y != end; y += width) {
+  for (const T *y = tile.y, *end = y + tile.depth * kWidth; y != end; y += kWidth) {
     const Vec<T> scale = TakesWeights<Metric> ? splat<Vec<T>>(*scales++) : Vec<T>{};
     JAXOPS_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -29,8 +42,15 @@ __attribute__((noinline)) void tile_of(const Metric metric, const typename Measu
   JAXOPS_UNROLL
   for (int r = 0; r < kRows; ++r) {
     JAXOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) out.set(r * stride + v * kLanes<T>, states[r][v]);
+    for (int v = 0; v < kVectors; ++v) put(r * stride + v * kLanes<T>, states[r][v]);
   }
+}
+
+template <int kRows, int kVectors, class Metric, class T = typename Metric::Scalar>
+__attribute__((noinline)) void tile_of(const Metric metric, const typename Measure<T>::Tile& tile) {
+  reduce_tile<kRows, kVectors>(metric, tile,
+                               [out = tile.out](int64_t at, auto state)
+                                   __attribute__((always_inline)) { out.set(at, state); });
 }
 
 // More chains hide the latency of a cheap step.
@@ -70,9 +90,12 @@ template <class Metric, class T = typename Metric::Scalar>
 class MeasureOf final : public Measure<T> {
   static constexpr bool kCostly = Metric::kCost > kCostlyStep;
   static constexpr int kRows = kCostly ? 1 : kTileRows / Metric::kWidth;
+  // Only the cheapest steps notice a second pass over their states.
+  static constexpr bool kFinishesTiles = Metric::kCost <= 2;
 
  public:
-  MeasureOf(const Metric& metric, int64_t d) : Measure<T>(metric, d, kRows), metric_(metric) {}
+  MeasureOf(const Metric& metric, int64_t d)
+      : Measure<T>(metric, d, kRows, kFinishesTiles), metric_(metric) {}
 
   void scales(const T* weights, int count, T* to) const override {
     for (int k = 0; k < count; k += kLanes<T>)
@@ -80,12 +103,36 @@ class MeasureOf final : public Measure<T> {
   }
 
   void tile(int height, int vectors, const typename Measure<T>::Tile& tile) const override {
-    constexpr int kStep = kLanes<T>, kWide = kPanelWidth<T>;
-    if (height == kRows && vectors > 1)
-      return tile_of<kRows, kTileVectors>(metric_, tile, tile.y, kWide, tile.out);
-    if (vectors > 1) return tile_of<1, kTileVectors>(metric_, tile, tile.y, kWide, tile.out);
-    (height == kRows ? tile_of<kRows, 1, Metric> : tile_of<1, 1, Metric>)(metric_, tile, tile.y,
-                                                                          kStep, tile.out);
+    const auto run = vectors > 1
+                         ? (height == kRows ? tile_of<kRows, kTileVectors, Metric>
+                                            : tile_of<1, kTileVectors, Metric>)
+                         : (height == kRows ? tile_of<kRows, 1, Metric> : tile_of<1, 1, Metric>);
+    run(metric_, tile);
+  }
+
+  bool finish_tile(const typename Measure<T>::Tile& tile) const override {
+    if constexpr (kFinishesTiles) {
+      const Metric metric = metric_;
+      Extremes<T> extremes;
+      reduce_tile<kRows, kTileVectors>(metric, tile,
+                                       [&, out = tile.out.first](int64_t at, auto state)
+                                           __attribute__((always_inline)) {
+                                             store(out + at, metric.finish(state));
+                                             if (MayDoubt<Metric>) extremes.take(state[0]);
+                                           });
+      return MayDoubt<Metric> && extremes.are_doubted(this->trust);
+    } else {
+      return true;
+    }
+  }
+
+  void matched(const T* x, const T* y, const T* weights, int depth, States<T> out) const override {
+    StateOf<Metric, Vec<T>> state{};
+    for (int k = 0; k < depth * kLanes<T>; k += kLanes<T>) {
+      take_feature(metric_, state, load(x + k), load(y + k),
+                   scale_of(metric_, TakesWeights<Metric> ? load(weights + k) : Vec<T>{}));
+    }
+    out.set(0, state);
   }
 
   void pair(const RowPair& rows, States<T> out) const override {
@@ -95,20 +142,18 @@ class MeasureOf final : public Measure<T> {
 
   bool finish(States<T> states, int count, T* distances) const override {
     const Metric metric = metric_;
-    const Trust<T> trust = this->trust;
-    decltype(Vec<T>{} < 0) doubted{};
-    for (int p = 0; p < count; p += kLanes<T>) {
-      const auto state = states.template get<Metric::kWidth>(p);
-      store(distances + p, metric.finish(state), count - p);
-      if constexpr (MayDoubt<Metric>) {
-        if (count - p >= kLanes<T>) [[likely]] {
-          doubted |= trust.doubts(state);
-        } else {
-          doubted |= trust.doubts(state) & (lane_numbers<T>() < T(count - p));
-        }
+    Extremes<T> extremes;
+    const auto finish = [&](int p, int lanes) __attribute__((always_inline)) {
+      auto state = states.template get<Metric::kWidth>(p);
+      store(distances + p, metric.finish(state), lanes);
+      for (int w = 0; MayDoubt<Metric> && w < Metric::kWidth; ++w) {
+        extremes.take(lanes < kLanes<T> ? (lane_numbers<T>() < T(lanes) ? state[w] : 1) : state[w]);
       }
-    }
-    return any(doubted);
+    };
+    int p = 0;
+    for (; p + kLanes<T> <= count; p += kLanes<T>) finish(p, kLanes<T>);
+    if (p < count) finish(p, count - p);
+    return MayDoubt<Metric> && extremes.are_doubted(this->trust);
   }
 
   T careful(const RowPair& rows) const override {

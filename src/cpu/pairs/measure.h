@@ -23,7 +23,7 @@ class Measure {
     const T *y, *scales;
     int depth;
     States<T> out;
-    int stride;
+    int64_t stride;
   };
 
   static std::shared_ptr<const Measure> of(const PairwiseProblem& problem);
@@ -33,6 +33,12 @@ class Measure {
   virtual void scales(const T* weights, int count, T* to) const = 0;
   // The height is tile_rows or 1, and the vectors are kTileVectors or 1.
   virtual void tile(int height, int vectors, const Tile& tile) const = 0;
+  // If finishes_tiles: stores a full tile's distances in place of its states, and returns whether
+  // any is in doubt.
+  virtual bool finish_tile(const Tile& tile) const = 0;
+  // A vector of states, from rows that are packed into matching lanes, as their weights are.
+  virtual void matched(const T* x, const T* y, const T* weights, int depth,
+                       States<T> out) const = 0;
   // One state, with lanes along the features.
   virtual void pair(const RowPair& rows, States<T> out) const = 0;
   // Returns whether any of the states is in doubt.
@@ -42,16 +48,17 @@ class Measure {
   const StateType<T> states;
   const Trust<T> trust;
   const int cost, tile_rows;
-  const bool weighted;
+  const bool weighted, finishes_tiles;
 
  protected:
   template <class Metric>
-  Measure(const Metric& metric, int64_t d, int tile_rows)
+  Measure(const Metric& metric, int64_t d, int tile_rows, bool finishes_tiles)
       : states(StateType<T>::template of<Metric>()),
         trust(metric, d),
         cost(Metric::kCost),
         tile_rows(tile_rows),
-        weighted(TakesWeights<Metric>) {}
+        weighted(TakesWeights<Metric>),
+        finishes_tiles(finishes_tiles) {}
 };
 
 }  // namespace jaxops::cpu

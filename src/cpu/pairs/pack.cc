@@ -12,7 +12,8 @@ void pack_transposed(const Window& window, int width, T* panels) {
   for (int r = 0; r < window.rows; r += kSide) {
     const int height = std::min(kSide, window.rows - r);
     const int later = std::min(kSide, window.rows - r - kSide);
-    prefetch({window.row(r + kSide), window.stride, later, window.columns});
+    if (window.stride > kSide)
+      prefetch({window.row(r + kSide), window.stride, later, window.columns});
     const Rows<T> rows = view({window.row(r), window.stride, height, window.columns}, staging);
     const int lanes = r < in_full_panels ? width : kSide;
     T* to = panels + (r - r % lanes) * window.columns + r % lanes;

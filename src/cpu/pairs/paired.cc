@@ -1,4 +1,4 @@
-// One distance per batch, with lanes along the features.
+// One distance per batch. Lanes run along the features, or across batches if rows are short.
 #include "common/list.h"
 #include "cpu/pairs/measure.h"
 #include "cpu/pairs/plan.h"
@@ -9,16 +9,43 @@ namespace {
 // Pairs that are finished together, and the features that a task takes at least.
 constexpr int kRun = 256, kTaskFeatures = 1 << 15;
 
+// Up to this length, transposing rows costs less than joining each pair's lanes.
+constexpr int kShortRow = 16;
+
+template <class T>
+void measure_short_rows(const PairwiseProblem& problem, const Measure<T>& measure, int64_t first,
+                        int count, States<T> states) {
+  alignas(64) T panels[3][kRun * kShortRow];
+  const int d = problem.d;
+  const Axis lone{1, std::vector<int64_t>(problem.batches.empty() * kRoles)};
+  const Axis& inner = problem.batches.empty() ? lone : problem.batches.back();
+  for (int p = 0, rows; p < count; p += rows) {
+    rows = std::min<int64_t>(count - p, inner.size - (first + p) % inner.size);
+    const Batch batch = Batch{&problem}.moved(problem.batches, first + p);
+    for (int i = 0; const int role : {kX, kY, kWeights}) {
+      if (role != kWeights || measure.weighted)
+        pack_transposed({batch[role], inner.strides[role], rows, d}, kLanes<T>, panels[i++]);
+    }
+    for (int r = 0; r < rows; r += kLanes<T>)
+      measure.matched(panels[0] + r * d, panels[1] + r * d, panels[2] + r * d, d, states + (p + r));
+  }
+}
+
 template <class T>
 void measure_pairs(const PairwiseProblem& problem, const Measure<T>& measure, int64_t first,
                    int count) {
-  T sums[4][kRun], staging[kRun];
-  const States<T> states{sums[0], kRun};
+  T sums[4][kRun + kLanes<T>], staging[kRun];
+  const States<T> states{sums[0], kRun + kLanes<T>};
   const auto rows_of = [&](const Batch& batch) {
     return RowPair{batch[kX], batch[kY], batch[kWeights], problem.d};
   };
-  for_each_batch(Batch{&problem}, problem.batches, first, count,
-                 [&](int64_t p, const Batch& batch) { measure.pair(rows_of(batch), states + p); });
+  if (problem.d <= kShortRow) {
+    measure_short_rows(problem, measure, first, count, states);
+  } else {
+    for_each_batch(
+        Batch{&problem}, problem.batches, first, count,
+        [&](int64_t p, const Batch& batch) { measure.pair(rows_of(batch), states + p); });
+  }
   write_with(problem.arrays[kResult] + first, count, staging, [&](T* out) {
     if (!measure.finish(states, count, out)) return;
     for_each_batch(

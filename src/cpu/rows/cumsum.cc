@@ -17,6 +17,7 @@ class Cumsum {
     tile.across ? across(tile, states, false) : total_along(tile, states);
   }
   void scan(const Tile& tile, State* states) const {
+    if (tile.across && tile.has_adjacent_rows()) return scan_short_rows(tile, states);
     tile.across ? across(tile, states, true) : scan_along(tile, states);
   }
 
@@ -79,6 +80,25 @@ class Cumsum {
           before.add(permute<kLast>(sums, sums));
         });
         states[r] = lane(before, 0);
+      });
+    }
+  }
+
+  // One element at a time. The processor overlaps the rows, which costs less than gathering them.
+  void scan_short_rows(const Tile& tile, State* states) const {
+    Staging<T> in, out;
+    const int64_t n = tile.length, step = tile.step, back = step < 0 ? n - 1 : 0;
+    for (int64_t top = 0, rows; top < tile.width; top += rows) {
+      rows = std::min(kMostTileSide / n, tile.width - top);
+      const int64_t lowest = tile.first + top * n - back;
+      const T* x = in.read(operand_ + lowest, 1, rows * n);
+      out.write(result_ + lowest, 1, rows * n, [=](T* y) {
+        for (int64_t r = 0; r < rows; ++r) {
+          State sum = states[top + r];
+          for (int64_t i = r * n + back, end = i + n * step; i != end; i += step)
+            sum.add(x[i]), y[i] = sum.value();
+          states[top + r] = sum;
+        }
       });
     }
   }

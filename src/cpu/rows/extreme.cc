@@ -30,6 +30,7 @@ class Extreme {
   }
 
   void absorb(const Tile& tile, State* states) const {
+    if (tile.across && tile.has_adjacent_rows()) return short_rows(tile, states);
     tile.across ? across(tile, states) : along(tile, states);
   }
 
@@ -55,6 +56,25 @@ class Extreme {
       while (i + kLanes<K> < tile.length && !any(load(keys + i) == least)) i += kLanes<K>;
       while (keys[i] != least) ++i;
       states[r] = {least, tile.position + i};
+    }
+  }
+
+  // One element at a time. The processor overlaps the rows, which costs less than gathering them.
+  void short_rows(const Tile& tile, State* states) const {
+    alignas(64) K keys[kMostTileSide];
+    const int n = tile.length;
+    for (int64_t top = 0, rows; top < tile.width; top += rows) {
+      rows = std::min(kMostTileSide / n, tile.width - top);
+      keys_.encode(operand_ + (tile.first + top * n), rows * n, keys);
+      for (int r = 0; r < rows; ++r) {
+        K least = keys[r * n];
+        int position = 0;
+        for (int i = 1; i < n; ++i) {
+          const K key = keys[r * n + i];
+          position = key < least ? i : position, least = lesser(key, least);
+        }
+        merge(states[top + r], {least, tile.position + position});
+      }
     }
   }
 

@@ -22,6 +22,9 @@ struct Tile {
   int64_t first, width, pitch, length, step;
   int64_t position;  // Of element 0, along the row.
   bool across;
+
+  // Whether its elements are one run of memory, row after row.
+  bool has_adjacent_rows() const { return pitch == length && (step == 1 || step == -1); }
 };
 
 // The reduction of row r is at result + r * result_pitch.
