@@ -130,6 +130,14 @@ def test_long_and_sorted_sums_do_not_drift(native):
 
 
 @each(REDUCTIONS)
+@pytest.mark.arithmetic
+def test_a_late_point_may_outweigh_all_before_it(function, options, native, rng):
+    args = sample(rng, 20, 1000)
+    args[2] = (0 * args[2]).at[700].set(6).at[900].set(-INF)
+    assert_as_in_float64(function, args, **options)
+
+
+@each(REDUCTIONS)
 def test_each_argument_may_have_batch_dimensions(function, options, backend, rng):
     x, y, log_weights, _, v = sample(rng)
     args = [

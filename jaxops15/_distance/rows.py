@@ -39,7 +39,8 @@ def _tamed(x: Array) -> tuple[Array, Array]:
 
 def _divided(x: Array, size: Array, usable: Array) -> Array:
     usable &= size > 0
-    return jnp.where(usable, x / jnp.where(usable, size, 1), jnp.nan)
+    # XLA would turn a division into this product for some shapes, and perhaps not for others.
+    return jnp.where(usable, x * (1 / jnp.where(usable, size, 1)), jnp.nan)
 
 
 def unit(x: Array, w: Array | None) -> Array:

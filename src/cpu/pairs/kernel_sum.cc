@@ -12,6 +12,9 @@ class KernelSum {
   // A query's result over some of the points is these two, and then the sums of its values.
   enum Column { kShift, kTotal, kValues };
   static constexpr int kLeastPartPoints = 1024;
+  // After this many chunks that moved no shift, a chunk's peak is no longer found ahead of its
+  // weights. That saves a pass, but one that does move a shift must then be weighed twice.
+  static constexpr int kCalmChunks = 4;
 
  public:
   static Job plan(const PairwiseProblem& problem) {
@@ -48,12 +51,13 @@ class KernelSum {
     Aligned<T> weights(values_ ? std::min<int64_t>(stream_.chunk_rows, stream_.other) * share.width
                                : 0);
 
+    int calm[kBlockColumns<T> / kLanes<T>] = {};
     stream_.run(share, true, [&](const auto& chunk, const T* distances) {
       const Rows<T> points = chunk.batch.y().from(chunk.first, d).template as<T>();
       for (int lane = 0; lane < share.width; lane += kLanes<T>) {
         const Lanes lanes{distances + lane, values_ ? weights.data() + lane : nullptr, share.width,
                           chunk.count, load(scales[0] + lane)};
-        weigh(lanes, points, sums, lane);
+        weigh(lanes, points, sums, lane, calm[lane / kLanes<T>]);
       }
       add_products(weights.data(), chunk.count, share.width, {points.first + 1, points.stride},
                    values_, sums, kValues);
@@ -78,46 +82,64 @@ class KernelSum {
     V scale;
 
     JAXOPS_INLINE V distance(int j) const { return load(distances + j * stride); }
+    JAXOPS_INLINE V plain_logit(int j, T log_weight) const {
+      return fma(-scale, distance(j), splat<V>(log_weight));
+    }
+  };
+  struct Raised {
+    V total, peak;
   };
 
-  __attribute__((noinline)) void weigh(const Lanes lanes, const Rows<T> points, LaneSums<T>& sums,
-                                       int lane) const {
-    V peak = -infinity<V>();  // It passes over NaN, which an absent point's logit may be here.
-    for (int j = 0; j < lanes.count; ++j)
-      peak = max(fma(-lanes.scale, lanes.distance(j), splat<V>(*points[j])), peak);
+  // `calm` counts the chunks since a shift last moved.
+  void weigh(const Lanes& lanes, const Rows<T> points, LaneSums<T>& sums, int lane,
+             int& calm) const {
     V shift = load(sums.totals[kShift] + lane);
-    if (const auto passed = peak - shift > kShiftMargin; shifts_ && any(passed)) {
+    const auto moves_shift = [&](V peak) {
+      const auto passed = peak - shift > kShiftMargin;
+      if (!shifts_ || !any(passed)) return false;
       const V factor = passed ? exp_logit(shift - peak) : splat<V>(1);
       for (int64_t c = kTotal; c < columns(); ++c) sums.scale(c, lane, factor);
       store(sums.totals[kShift] + lane, shift = passed ? peak : shift);
-    }
-
-    V total = quiet_nan<V>();
-    if (profile_.is_flat())
-      total = values_ ? raise<true, true>(lanes, points, shift)
-                      : raise<true, false>(lanes, points, shift);
-    if (any(total != total))
-      total = values_ ? raise<false, true>(lanes, points, shift)
-                      : raise<false, false>(lanes, points, shift);
-    sums.add(kTotal, lane, total);
+      calm = 0;
+      return true;
+    };
+    const auto raised = [&](bool plain) {
+      if (plain)
+        return values_ ? raise<true, true>(lanes, points, shift)
+                       : raise<true, false>(lanes, points, shift);
+      return values_ ? raise<false, true>(lanes, points, shift)
+                     : raise<false, false>(lanes, points, shift);
+    };
+    if (shifts_ && calm < kCalmChunks) ++calm, moves_shift(peak_of(lanes, points));
+    Raised chunk = raised(profile_.is_flat());
+    if (moves_shift(chunk.peak) || any(chunk.total != chunk.total)) chunk = raised(false);
+    sums.add(kTotal, lane, chunk.total);
   }
 
-  // The sum of the weights. The plain form has no height, and may give NaN for an absent point.
+  // A maximum passes over NaN, which an absent point's plain logit may be.
+  static V peak_of(const Lanes lanes, const Rows<T> points) {
+    V peak = -infinity<V>();
+    for (int j = 0; j < lanes.count; ++j) peak = max(lanes.plain_logit(j, *points[j]), peak);
+    return peak;
+  }
+
+  // The plain form has no height, and may give NaN for an absent point.
   template <bool kPlain, bool kKeepsWeights>
-  __attribute__((noinline)) V raise(const Lanes lanes, const Rows<T> points, V shift) const {
+  __attribute__((noinline)) Raised raise(const Lanes lanes, const Rows<T> points, V shift) const {
     const Profile<T> profile = profile_;
-    return sum_rows<V>(
-        lanes.count,
-        [&](int j) __attribute__((always_inline)) {
-          const V log_weight = splat<V>(*points[j]), distance = lanes.distance(j);
-          if (kPlain) return exp_logit(fma(-lanes.scale, distance, log_weight) - shift);
-          return exp_logit(logit(log_weight, lanes.scale, distance) - shift) *
-                 profile.height(lanes.scale * distance);
-        },
-        [&](int j, V weight) __attribute__((always_inline)) {
-          if (kKeepsWeights) store(lanes.weights + j * lanes.stride, weight);
-          return weight;
-        });
+    V peak = -infinity<V>();
+    const auto weight = [&](int j) __attribute__((always_inline)) {
+      const V value = kPlain ? lanes.plain_logit(j, *points[j])
+                             : logit(splat<V>(*points[j]), lanes.scale, lanes.distance(j));
+      peak = max(value, peak);
+      return kPlain ? exp_logit(value - shift)
+                    : exp_logit(value - shift) * profile.height(lanes.scale * lanes.distance(j));
+    };
+    const V total = sum_rows<V>(lanes.count, weight, [&](int j, V value) {
+      if (kKeepsWeights) store(lanes.weights + j * lanes.stride, value);
+      return value;
+    });
+    return {total, peak};
   }
 
   // Joins a query's parts, which it may overwrite, and stores its results.
