@@ -63,7 +63,7 @@ endfunction()
 
 # GCC interleaves independent exponentials only when asked; the register tiles would spill. With 16
 # registers, so would these, unless it minds the pressure.
-set_source_files_properties(src/cpu/map.cc src/cpu/pairs/kernel_sum.cc PROPERTIES 
+set_source_files_properties(src/cpu/map.cc src/cpu/pairs/kernel_sum.cc PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>")
 set(few_registers "$<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>")
 

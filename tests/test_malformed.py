@@ -59,7 +59,7 @@ class Handler:
         try:
             self.results = call.run(self.target, call.arguments(self.rng))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if not re.match(f"INVALID_ARGUMENT: .*jaxops15 {self.name}:  ", str(error)):
+            if not re.match(f"INVALID_ARGUMENT: .*jaxops15 {self.name}: ", str(error)):
                 raise
             return False
         return True
