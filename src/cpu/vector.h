@@ -78,6 +78,8 @@ struct VectorLanes {
     JAXOPS_BY_TYPE(reduce, a, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)
   }
   static JAXOPS_INLINE V times_whole_power(V a, V b) { JAXOPS_BY_TYPE(scalef, a, b) }
+#elif defined(__AVX2__)
+  static JAXOPS_INLINE V floor(V a) { JAXOPS_BY_TYPE(round, a, _MM_FROUND_FLOOR) }
 #endif
 #ifdef __FMA__
   static JAXOPS_INLINE V fma(V a, V b, V c) { JAXOPS_BY_TYPE(fmadd, a, b, c) }

@@ -15,7 +15,11 @@ inline constexpr ScalarOf<V> kRounder = 1.5 / FormatOf<V>::kEpsilon;
 // An integer k with x - k in [0, 1].
 template <class V>
 JAXOPS_INLINE V whole_part(V x) {
-  return (x - ScalarOf<V>(0.5) + kRounder<V>)-kRounder<V>;
+  if constexpr (requires { Lanes<V>::floor(x); }) {
+    return Lanes<V>::floor(x);
+  } else {
+    return (x - ScalarOf<V>(0.5) + kRounder<V>)-kRounder<V>;
+  }
 }
 
 // The value of a small unsigned integer. Few instruction sets convert 64-bit lanes directly.

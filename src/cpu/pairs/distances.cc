@@ -66,16 +66,14 @@ void Distances<T>::fill(int i, int rows, int64_t k, int depth, States<T> strip) 
   // Rows that are read side by side look like no stream to the processor.
   if (deep) prefetch(block.x.window(ahead, std::min(most, block.rows - ahead), k, depth));
   const Rows<T> x = view(block.x.window(i, rows, k, depth), panels_.values[1]);
+  const int step = deep ? kPanelWidth<T> : columns;
   // After one doubt, more are likely, and each would have its strip computed twice.
-  for (int j = 0; (stored_ = direct_ && rows == most) && j < columns; j += kPanelWidth<T>) {
-    const Window out = block.result.window(i, rows, j, kPanelWidth<T>);
+  for (int j = 0; (stored_ = direct_ && rows == most) && j < columns; j += step) {
+    const Window out = block.result.window(i, rows, j, step);
     if (deep) prefetch(out);
-    direct_ = !measure_.finish_tile({x,
-                                     panels_.values[0] + j * depth,
-                                     scales_,
-                                     depth,
-                                     {static_cast<T*>(out.first.data), 0},
-                                     out.stride});
+    const States<T> to{static_cast<T*>(out.first.data), 0};
+    direct_ = !measure_.finish_tiles(
+        {x, panels_.values[0] + j * depth, scales_, depth, to, out.stride}, step / kPanelWidth<T>);
   }
   if (stored_) return;
   cover_strip<T>(rows, most, first, columns, [&](int height, int vectors, int r, int j) {

@@ -110,16 +110,18 @@ class MeasureOf final : public Measure<T> {
     run(metric_, tile);
   }
 
-  bool finish_tile(const typename Measure<T>::Tile& tile) const override {
+  bool finish_tiles(typename Measure<T>::Tile tile, int count) const override {
     if constexpr (kFinishesTiles) {
       const Metric metric = metric_;
       Extremes<T> extremes;
-      reduce_tile<kRows, kTileVectors>(metric, tile,
-                                       [&, out = tile.out.first](int64_t at, auto state)
-                                           __attribute__((always_inline)) {
-                                             store(out + at, metric.finish(state));
-                                             if (MayDoubt<Metric>) extremes.take(state[0]);
-                                           });
+      const auto finish = [&](int64_t at, auto state) __attribute__((always_inline)) {
+        store(tile.out.first + at, metric.finish(state));
+        if (MayDoubt<Metric>) extremes.take(state[0]);
+      };
+      for (; count; --count, tile.y += kPanelWidth<T> * tile.depth) {
+        reduce_tile<kRows, kTileVectors>(metric, tile, finish);
+        tile.out.first += kPanelWidth<T>;
+      }
       return MayDoubt<Metric> && extremes.are_doubted(this->trust);
     } else {
       return true;

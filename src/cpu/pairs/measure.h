@@ -33,9 +33,9 @@ class Measure {
   virtual void scales(const T* weights, int count, T* to) const = 0;
   // The height is tile_rows or 1, and the vectors are kTileVectors or 1.
   virtual void tile(int height, int vectors, const Tile& tile) const = 0;
-  // If finishes_tiles: stores a full tile's distances in place of its states, and returns whether
-  // any is in doubt.
-  virtual bool finish_tile(const Tile& tile) const = 0;
+  // If finishes_tiles: stores the distances of `count` full tiles, side by side, in place of their
+  // states, and returns whether any is in doubt.
+  virtual bool finish_tiles(Tile tile, int count) const = 0;
   // A vector of states, from rows that are packed into matching lanes, as their weights are.
   virtual void matched(const T* x, const T* y, const T* weights, int depth,
                        States<T> out) const = 0;

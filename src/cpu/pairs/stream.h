@@ -31,8 +31,8 @@ struct Stream {
   // Longer chunks spread the cost of compensating sums, but leave the first-level cache. Rows
   // beyond kDepth are packed again for every chunk, so they take the longest that there may be.
   static constexpr int kChunkRows = 96;
-  // With at least this many features, a wider group pays for leaving that cache.
-  static constexpr int kWideFrom = 32;
+  // A narrow group's chunk stays in that cache. With kWideFrom features, a wider one pays.
+  static constexpr int kNarrowGroup = 256 / sizeof(T), kWideFrom = 32;
 
   PairwiseProblem problem;
   typename Distances<T>::Constants constants;
@@ -52,7 +52,7 @@ struct Stream {
         chunk_rows(problem.d > kDepth ? kBlockRows : kChunkRows) {
     const int64_t kept = volume(batches.kept);
     const int64_t widest =
-        problem.d < kWideFrom ? kPanelWidth<T> : std::min<int64_t>(most_group, kBlockColumns<T>);
+        std::min<int64_t>(most_group, problem.d < kWideFrom ? kNarrowGroup : kBlockColumns<T>);
     const int64_t panels =
         std::max<int64_t>(std::min(kept * own / (kEnoughTasks / 2), widest) / kPanelWidth<T>, 1);
     group_rows = std::min(panels * kPanelWidth<T>, std::max<int64_t>(most_group, 1));
