@@ -1,4 +1,4 @@
-"""Times jaxops15 beside plain JAX, PyTorch and SciPy, on JAX's default device."""
+"""Times jaxops15 beside plain JAX, PyTorch, SciPy and others, on JAX's default device."""
 
 import argparse
 import json

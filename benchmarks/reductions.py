@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import joblib
 import numpy as np
 import scipy.spatial.distance
 import scipy.special
@@ -48,6 +49,12 @@ def _faiss(x: np.ndarray, y: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray
     return np.sqrt(squares), indices
 
 
+def _scikit_learn(x: np.ndarray, y: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """It builds a tree for few features, and otherwise searches as the others do."""
+    with joblib.parallel_config("threading"):  # In a daemon, the default would use one core.
+        return NearestNeighbors(n_neighbors=k, n_jobs=-1).fit(y).kneighbors(x)
+
+
 def _knn_case(
     gpu: bool,
     n: int,
@@ -73,9 +80,8 @@ def _knn_case(
             "torch", lambda x, y: tuple(_torch_cdist(x, y).topk(k, largest=False))
         ),
     }
-    if not gpu:  # It builds a tree for few features, and otherwise searches as the others do.
-        search = NearestNeighbors(n_neighbors=k, n_jobs=-1)
-        contenders["scikit-learn"] = Contender("numpy", lambda x, y: search.fit(y).kneighbors(x))
+    if not gpu:
+        contenders["scikit-learn"] = Contender("numpy", functools.partial(_scikit_learn, k=k))
     if not gpu and importlib.util.find_spec("faiss"):
         contenders["Faiss"] = Contender("numpy", functools.partial(_faiss, k=k))
     name = ", ".join(filter(None, [f"knn {n} x {m} x {d}", f"k = {k}", label]))

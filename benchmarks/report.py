@@ -34,7 +34,7 @@ def line(row: Row) -> str:
         _milliseconds(ours),
         f"{_milliseconds(peer)} {row['peer']}" if peer else "",
         "{:.2f} ({:.2f} to {:.2f})".format(row["ratio"], *row["spread"]) if peer else "",
-        f"{row['target']:g}" if row["target"] else "",
+        f"{row['target']:.2g}" if row["target"] else "",
         _error(ours),
         _error(peer) if peer else "",
         f"{row['share']:.0%} {row['limit']}" if "limit" in row else "",

@@ -6,5 +6,4 @@ from benchmarks.case import Case
 
 def all_cases(gpu: bool) -> list[Case]:
     modules = distances, metrics, reductions, elementwise, custom, rows
-
     return [case for module in modules for case in module.cases(gpu)]

@@ -1,5 +1,6 @@
 """Runs the cases in a process of their own, so that a peer that hangs or dies costs only itself."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import multiprocessing
@@ -28,9 +29,10 @@ def _serve(pipe: Connection) -> None:
         **{package: importlib.metadata.version(package) for package in packages},
     }
     pipe.send((machine, list(cases)))
-    while True:
-        name, rounds, dropped = pipe.recv()
-        pipe.send(measure.measure(cases[name], rounds, dropped, pipe.send))
+    with contextlib.suppress(EOFError):  # The parent has finished.
+        while True:
+            name, rounds, dropped = pipe.recv()
+            pipe.send(measure.measure(cases[name], rounds, dropped, pipe.send))
 
 
 def _processor() -> str:
