@@ -59,6 +59,7 @@ T expect(ffi::ErrorOr<T> decoded, const What&... what) {
 XlaCall::XlaCall(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes,
                  size_t scratch_results)
     : attributes_(attributes) {
+  operands_.reserve(args.size());
   for (size_t i = 0; i < args.size(); ++i) {
     operands_.push_back(array_of(expect(args.get<ffi::AnyBuffer>(i), "an operand")));
   }

@@ -53,19 +53,22 @@ def binary_cross_entropy_with_logits(
     arguments.require_choice(_NAME, "reduction", reduction, _REDUCTIONS)
     if axis is not None and reduction == "none":
         raise ValueError(f'{_NAME}: axis={axis} needs reduction="mean" or "sum", not "none".')
-    given = arguments.given(weight=weight, pos_weight=pos_weight, where=where)
-    return _loss(input, target, given, reduction, arguments.static_axes(_NAME, axis), dtype)
+    axes = arguments.static_axes(_NAME, axis)
+    return _loss(input, target, weight, pos_weight, where, reduction, axes, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _loss(
     input: ArrayLike,
     target: ArrayLike,
-    given: dict[str, ArrayLike],
+    weight: ArrayLike | None,
+    pos_weight: ArrayLike | None,
+    where: ArrayLike | None,
     reduction: str,
     axis: tuple[int, ...] | None,
     dtype: DTypeLike | None,
 ) -> Array:
+    given = arguments.given(weight=weight, pos_weight=pos_weight, where=where)
     arrays = arguments.as_arrays(_NAME, input=input, target=target, **given)
     _check(arrays)
     shape = arrays["input"].shape

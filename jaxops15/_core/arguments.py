@@ -94,9 +94,11 @@ def static_integer(function: str, name: str, value: Any) -> int:
 
 def static_axes(function: str, axis: Any) -> tuple[int, ...] | None:
     """An `axis` argument in a form that `jit` can hash."""
+    if axis is None:
+        return None
     try:
         several = isinstance(axis, Sequence) or getattr(axis, "ndim", 0) == 1
-        return None if axis is None else tuple(map(operator.index, axis if several else [axis]))
+        return tuple(map(operator.index, axis if several else [axis]))
     except TypeError:
         raise TypeError(
             f"{function}: axis must be None, an integer or a sequence of integers, known while "

@@ -1,5 +1,6 @@
 """From the arguments that all distance functions share to a kernel's operands."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +46,8 @@ def split(
     estimates: bool = False,
 ) -> tuple[Spec, Any]:
     """Checks what can be checked before tracing. Returns the rest, and the metric's parameter."""
-    spec = Spec(function, *catalog.resolve(function, metric, p), dtype)
+    plain = type(p) is float and dtype is None and (metric is None or type(metric) is str)
+    spec = _remembered(function, metric, p, dtype) if plain else _spec(function, metric, p, dtype)
     takes = catalog.CATALOG[spec.metric].parameter
     if w is None and V is None and VI is None:
         if takes in ("V", "VI") and not estimates:
@@ -71,6 +73,14 @@ def split(
     ):
         raise ValueError(f"{function}: {takes} must not be negative, but holds {least}.")
     return spec, parameter
+
+
+def _spec(function: str, metric: Any, p: Any, dtype: DTypeLike | None) -> Spec:
+    return Spec(function, *catalog.resolve(function, metric, p), dtype)
+
+
+# A small eager call notices the checks, and jit finds the very same object sooner.
+_remembered = functools.lru_cache(_spec)
 
 
 def _is_at_hand(array: Any) -> bool:

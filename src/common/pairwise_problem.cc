@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 
 #include "common/check.h"
 #include "ops/metric_list.h"
@@ -184,10 +183,15 @@ class Parser {
 
   // The rows settle the sizes, and whatever else follows from those.
   void read_sizes() {
-    std::map<char, int64_t> sizes{{'1', 1}, {'2', 2}};
+    // By letter. A map's allocations would show in a small call.
+    std::array<int64_t, 128> sizes;
+    sizes.fill(-1);
+    sizes['1'] = 1, sizes['2'] = 2;
     const auto learn = [&](int role) {
       const Shape core = shapes_[role].last(cores_[role].size());
-      for (size_t i = 0; i < core.size(); ++i) sizes.emplace(cores_[role][i], core[i]);
+      for (size_t i = 0; i < core.size(); ++i) {
+        if (int64_t& size = sizes[cores_[role][i]]; size < 0) size = core[i];
+      }
     };
     learn(kX), learn(kY);
     const P::Kind kind = problem_.kind;
@@ -213,11 +217,13 @@ class Parser {
     }
 
     for (int role = 0; role < P::kRoles; ++role) {
-      std::vector<int64_t> expected;
-      for (char letter : cores_[role]) expected.push_back(sizes.at(letter));
+      int64_t core[2];
+      const Shape expected(core, cores_[role].size());
+      std::ranges::transform(cores_[role], core, [&](char letter) { return sizes[letter]; });
       check(std::ranges::equal(shapes_[role].last(expected.size()), expected),
-            "expected a shape that ends in ", Shape(expected), ", got ", shapes_[role]);
+            "expected a shape that ends in ", expected, ", got ", shapes_[role]);
     }
+    std::ranges::replace(sizes, -1, 0);
     problem_.n = sizes['n'], problem_.m = sizes['m'], problem_.d = sizes['d'];
     problem_.k = sizes['k'], problem_.channels = sizes['c'];
     problem_.x_width = is_kernel_sum(kind) ? sizes['e'] : problem_.d;
@@ -232,16 +238,18 @@ class Parser {
     };
     const std::vector<int64_t> ones(batch_shape(kX).size(), 1);
     std::vector<Shape> shapes, of_operands;
-    std::vector<int64_t> units;
-    Axis rows{problem_.n, {}};  // How far a row of x moves each array.
+    std::array<int64_t, P::kRoles> units;
+    // How far a row of x moves each array.
+    Axis rows{problem_.n, std::vector<int64_t>(P::kRoles)};
+    shapes.reserve(P::kRoles), of_operands.reserve(P::kRoles);
     const bool two_results = call_.results.size() == 2;
     for (int role = 0; role < P::kRoles; ++role) {
       const Shape core = shapes_[role].last(cores_[role].size());
       shapes.push_back(has(role) ? batch_shape(role) : Shape(ones));
       if (role != kResult && !(two_results && role == kTotals))
         of_operands.push_back(shapes.back());
-      units.push_back(element_count(core));
-      rows.strides.push_back(cores_[role].starts_with('n') ? element_count(core.subspan(1)) : 0);
+      units[role] = element_count(core);
+      if (cores_[role].starts_with('n')) rows.strides[role] = element_count(core.subspan(1));
     }
     const Axes batches = broadcast(shapes, units);
     check_spanned(of_operands, shapes[kResult]);
