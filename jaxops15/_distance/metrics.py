@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
+Weights = Array | int
 Slope = Callable[[Array, Array, Array, float], Array]
 
 
@@ -23,7 +23,7 @@ class Metric:
         public: Whether users may ask for it by this name.
     """
 
-    distance: Callable[[Array, Array, ArrayLike, float], Array]
+    distance: Callable[[Array, Array, Weights, float], Array]
     slope: Slope | None = None
     weight_slope: Slope | None = None
     public: bool = True
@@ -48,7 +48,7 @@ def _ratio(above: Array, below: Array) -> Array:
     return above / jnp.where((above == 0) & (below == 0), 1, below)
 
 
-def _minkowski(a: Array, b: Array, w: ArrayLike, p: float) -> Array:
+def _minkowski(a: Array, b: Array, w: Weights, p: float) -> Array:
     if p < 1:
         return (w * _sizes(a, b) ** p).sum(-1) ** (1 / p)
     sizes = _sizes(a, b) * w ** (1 / p)
@@ -82,7 +82,7 @@ def _sum_of_powers(distance: Callable[..., Array], slope: Slope, public: bool = 
     )
 
 
-def _squares(a: Array, b: Array, w: ArrayLike, p: float) -> Array:
+def _squares(a: Array, b: Array, w: Weights, p: float) -> Array:
     return (w * _sizes(a, b) * _sizes(a, b)).sum(-1)
 
 
@@ -91,7 +91,7 @@ def _chebyshev_slope(a: Array, b: Array, distance: Array, p: float) -> Array:
     return jnp.where(jnp.isnan(distance), jnp.nan, slope)
 
 
-def _chebyshev_ties(a: Array, b: Array, w: ArrayLike, p: float) -> Array:
+def _chebyshev_ties(a: Array, b: Array, w: Weights, p: float) -> Array:
     sizes = _sizes(a, b)
     return jnp.maximum((sizes == _largest(sizes)[..., None]).sum(-1, dtype=a.dtype), 1)
 
@@ -114,7 +114,7 @@ def _log_share(a: Array, b: Array) -> Array:
     return jnp.where(close, jnp.log1p(jnp.where(close, t, 0)), jnp.log(2 * a / (a + b)))
 
 
-def _jensenshannon(a: Array, b: Array, w: ArrayLike, p: float) -> Array:
+def _jensenshannon(a: Array, b: Array, w: Weights, p: float) -> Array:
     t = _ratio(difference(a, b), a + b)
     close = (a + b) * (t * jnp.arctanh(t) + jnp.log1p(-t * t) / 2)  # The other form cancels.
     apart = a * _log_share(a, b) + b * _log_share(b, a)
@@ -125,7 +125,7 @@ def _jensenshannon_slope(a: Array, b: Array, distance: Array, p: float) -> Array
     return jnp.where(distance == 0, 0, _log_share(a, b) / jnp.where(distance == 0, 1, 4 * distance))
 
 
-def _mismatches(a: Array, b: Array, w: ArrayLike, p: float) -> Array:
+def _mismatches(a: Array, b: Array, w: Weights, p: float) -> Array:
     if jnp.issubdtype(a.dtype, jnp.integer):
         return (w * (a != b).astype(f"float{8 * a.itemsize}")).sum(-1)
     return jnp.where(a == b, 0, jnp.minimum(jnp.abs(a - b) + 1, 1)).sum(-1)
@@ -144,14 +144,14 @@ BOOLEAN: dict[str, Callable[[Array, Array, Array, Array], Array]] = {
 
 
 def _weighted_booleans(formula: Callable[..., Array]) -> Metric:
-    def distance(a: Array, b: Array, w: ArrayLike, p: float) -> Array:
+    def distance(a: Array, b: Array, w: Weights, p: float) -> Array:
         return formula(*((w * i * j).sum(-1) for i in (a, 1 - a) for j in (b, 1 - b)))
 
     return Metric(distance)
 
 
 def _packed_booleans(formula: Callable[..., Array]) -> Metric:
-    def distance(a: Array, b: Array, features: ArrayLike, p: float) -> Array:
+    def distance(a: Array, b: Array, features: Weights, p: float) -> Array:
         total = jnp.sum(features, -1)
         words = a & b, a & ~b, ~a & b
         tt, tf, ft = (jax.lax.population_count(i).sum(-1, total.dtype) for i in words)

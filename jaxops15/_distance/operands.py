@@ -47,7 +47,7 @@ def split(
 ) -> tuple[Spec, Any]:
     """Checks what can be checked before tracing. Returns the rest, and the metric's parameter."""
     plain = type(p) is float and dtype is None and (metric is None or type(metric) is str)
-    spec = _remembered(function, metric, p, dtype) if plain else _spec(function, metric, p, dtype)
+    spec = _remembered(function, metric, p, None) if plain else _spec(function, metric, p, dtype)
     takes = catalog.CATALOG[spec.metric].parameter
     if w is None and V is None and VI is None:
         if takes in ("V", "VI") and not estimates:
