@@ -36,7 +36,7 @@ void Distances<T>::Constants::suit(double rows, double columns, int64_t d) {
 
 template <class T>
 void Distances<T>::begin(const Block& block) {
-  block_ = &block, has_tiny_.reset(), zeros_ = 0, stored_ = false;
+  block_ = &block, has_tiny_.reset(), zeros_ = 0;
   direct_ = tiled_ && measure_.finishes_tiles && block.d <= kDepth && !block.condensed &&
             block.columns % kPanelWidth<T> == 0 && block.result.first.dtype == kDTypeOf<T>;
 }
@@ -68,14 +68,14 @@ void Distances<T>::fill(int i, int rows, int64_t k, int depth, States<T> strip) 
   const Rows<T> x = view(block.x.window(i, rows, k, depth), panels_.values[1]);
   const int step = deep ? kPanelWidth<T> : columns;
   // After one doubt, more are likely, and each would have its strip computed twice.
-  for (int j = 0; (stored_ = direct_ && rows == most) && j < columns; j += step) {
+  for (int j = 0; is_direct(rows) && j < columns; j += step) {
     const Window out = block.result.window(i, rows, j, step);
     if (deep) prefetch(out);
     const States<T> to{static_cast<T*>(out.first.data), 0};
     direct_ = !measure_.finish_tiles(
         {x, panels_.values[0] + j * depth, scales_, depth, to, out.stride}, step / kPanelWidth<T>);
   }
-  if (stored_) return;
+  if (is_direct(rows)) return;
   cover_strip<T>(rows, most, first, columns, [&](int height, int vectors, int r, int j) {
     if (deep && k + depth == block.d) {
       prefetch({block.result_at(i + r, j), block.result.stride - block.condensed * (i + r), height,
@@ -94,7 +94,7 @@ void Distances<T>::fill(int i, int rows, int64_t k, int depth, States<T> strip) 
 template <class T>
 void Distances<T>::consume(int i, int rows, States<T> states) {
   const Block& block = *block_;
-  if (stored_) return;
+  if (is_direct(rows)) return;
   const bool contiguous = !block.condensed && block.result.stride == block.columns;
   for (int r = 0; r < (contiguous ? 1 : rows); ++r) {
     const int j = block.first_column(i + r), first = r * block.columns + j;

@@ -43,6 +43,8 @@ class Distances {
     return {block_->x.row(i) + k, block_->y.row(j) + k,
             block_->weights + (measure_.weighted ? k : 0), depth};
   }
+  // After a strip's fill, whether its distances are in the result already.
+  bool is_direct(int rows) const { return direct_ && rows == measure_.tile_rows; }
   void repair(States<T> states, int first, int count, T* out);
   bool zero_is_exact();
 
@@ -53,8 +55,7 @@ class Distances {
   T scales_[kDepth];
   std::optional<bool> has_tiny_;
   int zeros_ = 0;
-  // Whether tiles may go straight into the result, and whether the current strip has.
-  bool direct_ = false, stored_ = false;
+  bool direct_ = false;  // Whether full tiles may go straight into the result.
 };
 
 }  // namespace jaxops::cpu

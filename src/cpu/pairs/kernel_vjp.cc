@@ -23,10 +23,7 @@ class Field {
     if (kOwn) packed_.fill(from, rows);
     rows_ = from.as<T>();
   }
-  JAXOPS_INLINE Vec<T> operator()(int j, int lane, int64_t column = 0) const {
-    return kOwn ? load(packed_[column] + lane) : splat<Vec<T>>(rows_[j][column]);
-  }
-  // The same as a function of j alone, which keeps what it needs in registers.
+  // A function of j, which keeps what it needs in registers.
   JAXOPS_INLINE auto column(int lane, int64_t column = 0) const {
     if constexpr (kOwn) {
       return [own = load(packed_[column] + lane)](int) { return own; };
@@ -132,8 +129,9 @@ class Task {
         JAXOPS_UNROLL
         for (int r = 0; r < kGainRows; ++r) {
           const int j = std::min(top + r, rows - 1);
-          const V value = points_(j, lane, d_ + 1 + c);
-          gains[r] = fma(g_(j, lane, c), kCentred ? value - means_(j, lane, c) : value, gains[r]);
+          const V value = points_.column(lane, d_ + 1 + c)(j);
+          const V centred = kCentred ? value - means_.column(lane, c)(j) : value;
+          gains[r] = fma(g_.column(lane, c)(j), centred, gains[r]);
         }
       }
       JAXOPS_UNROLL

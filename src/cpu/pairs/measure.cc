@@ -10,7 +10,14 @@ template <class T>
 struct Extremes {
   Vec<T> least = splat<Vec<T>>(1), most = least;
 
-  JAXOPS_INLINE void take(Vec<T> sums) { least = min(sums, least), most = max(sums, most); }
+  template <int kWidth>
+  JAXOPS_INLINE void take(Pack<Vec<T>, kWidth> state, int lanes = kLanes<T>) {
+    for (int w = 0; w < kWidth; ++w) {
+      const Vec<T> sums =
+          lanes < kLanes<T> ? (lane_numbers<T>() < T(lanes) ? state[w] : 1) : state[w];
+      least = min(sums, least), most = max(sums, most);
+    }
+  }
   JAXOPS_INLINE bool are_doubted(const Trust<T>& trust) const {
     return any(trust.doubts(Pack<Vec<T>, 2>{least, most}));
   }
@@ -116,7 +123,7 @@ class MeasureOf final : public Measure<T> {
       Extremes<T> extremes;
       const auto finish = [&](int64_t at, auto state) __attribute__((always_inline)) {
         store(tile.out.first + at, metric.finish(state));
-        if (MayDoubt<Metric>) extremes.take(state[0]);
+        if (MayDoubt<Metric>) extremes.take(state);
       };
       for (; count; --count, tile.y += kPanelWidth<T> * tile.depth) {
         reduce_tile<kRows, kTileVectors>(metric, tile, finish);
@@ -148,9 +155,7 @@ class MeasureOf final : public Measure<T> {
     const auto finish = [&](int p, int lanes) __attribute__((always_inline)) {
       auto state = states.template get<Metric::kWidth>(p);
       store(distances + p, metric.finish(state), lanes);
-      for (int w = 0; MayDoubt<Metric> && w < Metric::kWidth; ++w) {
-        extremes.take(lanes < kLanes<T> ? (lane_numbers<T>() < T(lanes) ? state[w] : 1) : state[w]);
-      }
+      if (MayDoubt<Metric>) extremes.take(state, lanes);
     };
     int p = 0;
     for (; p + kLanes<T> <= count; p += kLanes<T>) finish(p, kLanes<T>);
