@@ -17,7 +17,7 @@ class Cumsum {
     tile.across ? across(tile, states, false) : total_along(tile, states);
   }
   void scan(const Tile& tile, State* states) const {
-    if (tile.across && tile.has_adjacent_rows()) return scan_short_rows(tile, states);
+    if (tile.has_short_rows()) return scan_short_rows(tile, states);
     tile.across ? across(tile, states, true) : scan_along(tile, states);
   }
 
@@ -84,7 +84,6 @@ class Cumsum {
     }
   }
 
-  // One element at a time. The processor overlaps the rows, which costs less than gathering them.
   void scan_short_rows(const Tile& tile, State* states) const {
     Staging<T> in, out;
     const int64_t n = tile.length, step = tile.step, back = step < 0 ? n - 1 : 0;

@@ -30,7 +30,7 @@ class Extreme {
   }
 
   void absorb(const Tile& tile, State* states) const {
-    if (tile.across && tile.has_adjacent_rows()) return short_rows(tile, states);
+    if (tile.has_short_rows()) return short_rows(tile, states);
     tile.across ? across(tile, states) : along(tile, states);
   }
 
@@ -59,7 +59,6 @@ class Extreme {
     }
   }
 
-  // One element at a time. The processor overlaps the rows, which costs less than gathering them.
   void short_rows(const Tile& tile, State* states) const {
     alignas(64) K keys[kMostTileSide];
     const int n = tile.length;

@@ -23,8 +23,9 @@ struct Tile {
   int64_t position;  // Of element 0, along the row.
   bool across;
 
-  // Whether its elements are one run of memory, row after row.
-  bool has_adjacent_rows() const { return pitch == length && (step == 1 || step == -1); }
+  // Whether its rows are short, and adjacent in memory. Those may be taken one element at a time:
+  // the processor overlaps the rows, which costs less than gathering them.
+  bool has_short_rows() const { return across && pitch == length && (step == 1 || step == -1); }
 };
 
 // The reduction of row r is at result + r * result_pitch.
