@@ -80,7 +80,7 @@ def from_host(function: str, name: str, value: Any, takes_where: bool = False) -
             f"{function}: {name} is a masked array, and JAX would ignore its mask. "
             + _MASK_REMEDIES[takes_where]
         )
-    array = np.asanyarray(value)
+    array = value.data if isinstance(value, np.ma.MaskedArray) else np.asanyarray(value)
     if array.dtype.kind in "OSUMm" or array.dtype.fields:
         raise TypeError(
             f"{function}: {name} must hold numbers, not {array.dtype}. Select the numeric columns, "
