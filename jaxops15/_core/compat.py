@@ -89,6 +89,11 @@ def off_the_mesh() -> Iterator[None]:
         yield
 
 
+def plain_type(shape: Sequence[Any], dtype: Any) -> Any:
+    """To trace with. Without x64, JAX 0.10 would narrow a ShapeDtypeStruct's explicit float64."""
+    return jax.core.ShapedArray(tuple(shape), jax.numpy.dtype(dtype))
+
+
 def users_line(equation: Any) -> str:
     return source_info_util.summarize(equation.source_info)
 

@@ -157,7 +157,7 @@ def _of_kernel(name: str) -> Callable[..., Any] | None:
 
     def rule(b: Builder, equation: Any, *arguments: np.ndarray, call: Any) -> Any:
         assert kernel
-        types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
+        types = [compat.plain_type(v.aval.shape, v.aval.dtype) for v in equation.invars]
         with jax.enable_x64(call.needs_x64), compat.off_the_mesh():
             jaxpr = jax.make_jaxpr(functools.partial(kernel.reference, call=call))(*types)
         return kernel.signature.pack(_run(b, jaxpr, *arguments))

@@ -46,8 +46,8 @@ class Formula:
             keep, silent, values = function(*arguments)
             return [jnp.asarray(keep), jnp.asarray(silent), *values]
 
-        plain = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in types]
         with compat.off_the_mesh():
+            plain = [compat.plain_type(a.shape, a.dtype) for a in types]
             return Formula(jax.make_jaxpr(flat)(*plain), sides, origin)
 
     def __repr__(self) -> str:

@@ -51,8 +51,9 @@ def trace(
     """`rows` are trees of the types of its arguments. Also returns its parameters."""
     if not callable(f):
         raise TypeError(f"{caller}: {name} must be a function, not {type(f).__name__}.")
-    wide = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, widened(a.dtype)), rows)
     with compat.off_the_mesh():
+        rows = jax.tree.map(lambda a: compat.plain_type(a.shape, a.dtype), rows)
+        wide = jax.tree.map(lambda a: a.update(dtype=widened(a.dtype)), rows)
         closed, results = jax.make_jaxpr(f, return_shape=True)(*wide)
         leaves, tree = jax.tree.flatten(results if rows == wide else jax.eval_shape(f, *rows))
     dtypes = tuple(a.dtype for a in leaves)

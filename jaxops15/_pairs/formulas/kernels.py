@@ -36,7 +36,10 @@ def reduce(
 ) -> list[Array]:
     """Gives the results of `Reduction.results`. The operands have equally many batch dimensions."""
     reduction = Reduction(formula, reducer, kept, k)
-    call = Call(np.dtype(np.float32), sum_axes=sum_axes, attributes=(("reduction", reduction),))
+    # Its results have their own dtypes. The call's says whether tracing for it needs x64.
+    wide = any(a.dtype == np.float64 for a in (*formula.arguments, *formula.values))
+    dtype = np.dtype(np.float64 if wide else np.float32)
+    call = Call(dtype, sum_axes=sum_axes, attributes=(("reduction", reduction),))
     return jax.tree.leaves(kernel_of(call)(*operands, call=call))
 
 
