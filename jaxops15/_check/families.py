@@ -207,6 +207,16 @@ def _space(rng: np.random.Generator, rows: int) -> Iterator[Family]:
         lambda x: np.sort(_matrix(x, x, _nearest_images))[:, :9],
     )
 
+    yield Family(
+        "radius_neighbors, by a tree that is kept",
+        0,
+        x,
+        lambda x: _some(
+            jaxops15.radius_neighbors(x, jaxops15.build_tree(x, box=1.0), 0.2, 0).counts
+        ),
+        lambda x: (_matrix(x, x, _nearest_images) <= 0.2).sum(1),
+    )
+
     def listed(x: Array) -> Array:
         i, j, _, _ = jaxops15.radius_pairs(x, 0.2, rows * rows // 16, box=1.0)
         return _some(jnp.zeros(rows + 1, jnp.int32).at[i].add(j)[:-1] + jnp.arange(rows))
@@ -257,9 +267,24 @@ def _rows(rng: np.random.Generator, rows: int) -> Iterator[Family]:
     yield Family("sort", 0, x, jaxops15.sort, np.sort)
     yield Family("argsort", 0, x, jaxops15.argsort, functools.partial(np.argsort, stable=True))
     yield Family("top_k", 0, x, lambda x: jaxops15.top_k(x, 9)[0], lambda x: -np.sort(-x)[:, :9])
-    yield Family("median", 2**-24, x, lambda x: jaxops15.median(x, 1), lambda x: np.median(x, 1))
-    yield Family("argmax", 0, x, lambda x: jaxops15.argmax(x, 1), lambda x: x.argmax(1))
-    yield Family("cumsum", 1e-6 + 2**-24, x, lambda x: jaxops15.cumsum(x, 1), lambda x: x.cumsum(1))
+    yield Family(
+        "sort_key_val", 0, x, lambda x: jaxops15.sort_key_val(-x, x)[1], lambda x: -np.sort(-x)
+    )
+
+    def like_numpy(name: str, bound: float, **options: Any) -> Family:
+        functions = (
+            functools.partial(getattr(module, name), **options) for module in (jaxops15, np)
+        )
+        return Family(name, bound, x, *functions)
+
+    for name in ("median", "nanmedian"):
+        yield like_numpy(name, 2**-24, axis=1)
+    for name in ("quantile", "nanquantile"):
+        yield like_numpy(name, 0, q=0.25, axis=1, method="lower")
+    for name in ("argmax", "argmin"):
+        yield like_numpy(name, 0, axis=1)
+    yield like_numpy("cumsum", 1e-6 + 2**-24, axis=1)
+    yield Family("searchsorted", 0, [np.sort(x[0][0]), *x], jaxops15.searchsorted, np.searchsorted)
     yield Family(
         "mean_var",
         1e-6 + 2**-24,
