@@ -1,8 +1,14 @@
-"""Custom calls as a handler sees them, and a valid one for every kernel, from its signature."""
+"""Custom calls as a handler sees them, and a valid one for every kernel.
+
+Its shapes come from the kernel's signature, and its attributes and dtypes from its saved program.
+"""
 
 import dataclasses
+import functools
+import pathlib
+import re
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,49 +16,21 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from jaxops15._core.kernel import KERNELS
+from jaxops15._core.native import target
 from jaxops15._core.signature import Call, Signature
 
 # No two that could be mistaken for each other are equal, and none is a multiple of a vector.
 SIZES = {"n": 5, "m": 7, "d": 3, "i": 6, "r": 4}
 
-_METRIC = {"metric": "euclidean", "p": np.float64(2)}
-_SUM = {**_METRIC, "kernel": "exp", "reduction": "mean"}
-_ORDER = {"descending": np.int64(0), "stable": np.int64(1)}
-# What signatures leave unsaid, by the start of a kernel's name. The first that fits counts.
-_ATTRIBUTES: dict[Any, dict] = {
-    ("cdist", "paired", "pdist", "knn"): _METRIC,
-    "kernel_sum_vjp_x_v2": {**_SUM, "wrt": "xs"},
-    "kernel_sum_vjp_y_v2": {**_SUM, "wrt": "ybv"},
-    "kernel_sum_jvp": {**_SUM, "moving": "xysbv"},
-    "kernel_sum_hvp_x": {**_SUM, "wrt": "xs", "moving": "gxysbv"},
-    "kernel_sum_hvp_y": {**_SUM, "wrt": "ybv", "moving": "gxysbv"},
-    "kernel_sum": _SUM,
-    "sort_key_val": {"stable": np.int64(1)},
-    ("sort", "argsort"): _ORDER,
-    "top_k": {"k": np.int64(2)},
-    "cumsum": {"reverse": np.int64(0)},
-    "tree_neighbours": {"metric": "euclidean", "half": np.int64(0), "search": "within"},
-    "tree_pairs": {"metric": "euclidean", "half": np.int64(0)},
-    "searchsorted": {"side": "left"},
-    "mean_var": {"ddof": np.float64(0)},
-    "": {},
-}
+_SAVED = pathlib.Path(__file__).parents[1] / "tests" / "saved"
+_DTYPES = {"i1": "bool", "i32": "int32"}  # Any other is the call's floating type.
 _SEARCHES = "tree_neighbours", "tree_pairs"
-# The operands that are not floating. A kernel sum's is counted from its x.
-_OPERAND_DTYPES = {("knn", 2): "bool", ("knn", 3): "int32"} | {
-    (name, x + 4): "int32"
-    for x, names in {0: "v2", 1: "vjp_x_v2 vjp_y_v2 vjp_v", 6: "jvp", 10: "hvp_x hvp_y"}.items()
-    for name in (f"kernel_sum_{end}" for end in names.split())
-}
-_OPERAND_DTYPES |= {("tree", 1): "bool", ("select_ranks", 1): "int32"}
-_OPERAND_DTYPES |= {(name, i): "int32" for name in _SEARCHES for i in (3, 5, 7, 8, 9, 10, 11)}
 _PLACEHOLDERS = {
     "kernel_sum_vjp_v": (6, 7),
     "kernel_sum_jvp": (5,),
     "kernel_sum_hvp_x": (6,),
     "kernel_sum_hvp_y": (6,),
 }
-_FIND_INDICES = "argmax", "argmin", "argsort", "top_k", "searchsorted"
 
 # Every handler. The first kernel sums have no kernel any more, but saved programs call them.
 HANDLED: dict[str, Any] = KERNELS | {
@@ -104,6 +82,32 @@ class RawCall:
             return [np.asarray(a) for a in results]
 
 
+class _SavedCall(NamedTuple):
+    attributes: dict[str, Any]
+    operands: list[str]  # Element types, as MLIR names them.
+    results: list[str]
+
+    @classmethod
+    def parse(cls, line: str) -> "_SavedCall":
+        attributes = {}
+        for key, text, number, kind in re.findall(r'(\w+) = (?:"(\w*)"|(\S+) : ([if])64)', line):
+            attributes[key] = np.dtype(f"{kind}8").type(number) if kind else text
+        sides = line.rpartition(" : (")[2].split(" -> ")
+        operands, results = (re.findall(r"([a-z]+\d+)>", s.replace("x", " ")) for s in sides)
+        shapes = len(results) * ("indices_of_shape_operands" in line)
+        return cls(attributes, operands[: len(operands) - shapes], results)
+
+
+@functools.cache
+def _saved_call(name: str) -> _SavedCall:
+    """The first Euclidean one, with the operands of the longest."""
+    with np.load(_SAVED / f"{target(name)}.npz") as saved:
+        lines = jax.export.deserialize(bytearray(saved["program"])).mlir_module().splitlines()
+    calls = [_SavedCall.parse(line) for line in lines if f"@{target(name)}(" in line]
+    first = next(c for c in calls if c.attributes.get("metric", "euclidean") == "euclidean")
+    return first._replace(operands=max((c.operands for c in calls), key=len))
+
+
 def valid_call(
     kernel: Any,
     /,
@@ -116,7 +120,11 @@ def valid_call(
 ) -> RawCall:
     """Without a GPU's scratch. `changes` are to the attributes."""
     name, signature = kernel.name, kernel.signature
-    attributes = next(a for start, a in _ATTRIBUTES.items() if name.startswith(start)) | changes
+    saved = _saved_call(name)
+    # A handler takes sizes from its results, and a mean reads more operands than a sum does.
+    attributes = {k: v for k, v in saved.attributes.items() if k not in "".join(signature.results)}
+    attributes |= {"k": np.int64(2)} if name == "top_k" else {}
+    attributes |= ({"reduction": "mean"} if "reduction" in attributes else {}) | changes
 
     sizes = SIZES | sizes | ({"n": 1, "m": 1} if name == "paired" else {})
     sizes = sizes | {"u": 1, "e": sizes["d"] + 1, "f": sizes["d"] + 4}
@@ -129,16 +137,18 @@ def valid_call(
             {9: 0} if "pairs" in name else {}
         )
 
+    dtypes = [*(_DTYPES.get(kind, dtype) for kind in saved.operands), dtype]  # Weights may follow.
     weighted = weighted or name == "kernel_sum_vjp_w"
     operands = tuple(
         ShapeDtypeStruct(
             (*batch, *(sizes[letter] for letter in core)),
-            jnp.dtype(_OPERAND_DTYPES.get((name, i), dtype)),
+            jnp.dtype(dtypes[i]),
         )
         for i, core in enumerate(signature.operands)
         if weighted or (i + 1, core) != (len(signature.operands), "ud")
     )
-    result_dtype = jnp.dtype("int32" if name in _FIND_INDICES else dtype)
+    # It is that of the first result, unless that holds the operand's own elements.
+    result_dtype = jnp.dtype(_DTYPES.get(saved.results[1 if name == "top_k" else 0], dtype))
     call = Call(
         result_dtype,
         sum_axes=sum_axes,

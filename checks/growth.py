@@ -1,6 +1,6 @@
 """Prints how time grows from the benchmark's sizes to ten times the work. It needs a quiet machine.
 
-python -m checks.growth [--small]
+PYTHONPATH=tests python -m checks.growth [--small]
 """
 
 import argparse
@@ -27,12 +27,12 @@ def main() -> None:
     print("| Workload | n | ms | Larger n | ms | Work ratio | Time ratio |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for workload in WORKLOADS:
-        n = workload.small if small else workload.large
+        n = workload.layout.small if small else workload.layout.large
         larger = workload.tenfold(n)
         before, after = seconds(workload, n), seconds(workload, larger)
         print(
             f"| {workload.name} | {n} | {1e3 * before:.1f} | {larger} | {1e3 * after:.1f} "
-            f"| {(larger / n) ** workload.power:.1f} | {after / before:.1f} |",
+            f"| {(larger / n) ** workload.layout.power:.1f} | {after / before:.1f} |",
             flush=True,
         )
 

@@ -2,7 +2,7 @@
 
 It is a program because XLA sizes its pool of threads once per process.
 
-    python -m checks.rounds {threads,jit} ROUNDS
+    PYTHONPATH=tests python -m checks.rounds {threads,jit} ROUNDS
 """
 
 import concurrent.futures
@@ -22,7 +22,7 @@ def bits(results: Any) -> list[np.ndarray]:
 
 
 def main(mode: str, rounds: int) -> None:
-    arguments = [w.arguments(w.small) for w in WORKLOADS]
+    arguments = [w.arguments(w.layout.small) for w in WORKLOADS]
     expected = [bits(w.jitted(*arrays)) for w, arrays in zip(WORKLOADS, arguments, strict=True)]
 
     def compare(i: int, results: Any) -> None:

@@ -61,7 +61,7 @@ def test_memory_is_flat_over_many_calls_of_each_kernel():
 
 
 def test_memory_is_flat_over_jobs_for_several_threads():
-    work = [(w.jitted, w.arguments(w.small)) for w in WORKLOADS]
+    work = [(w.jitted, w.arguments(w.layout.small)) for w in WORKLOADS]
     # A page lost by one workload in each round makes 4 MiB.
     assert growth_over(1000, lambda: [function(*arrays) for function, arrays in work]) < 2 * MIB
 
@@ -79,8 +79,8 @@ def footprint(workload, n):
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda w: w.name)
 def test_memory_grows_no_faster_than_the_job(workload):
-    size, extra = footprint(workload, workload.large)
-    larger_size, larger_extra = footprint(workload, workload.tenfold(workload.large))
+    size, extra = footprint(workload, workload.layout.large)
+    larger_size, larger_extra = footprint(workload, workload.tenfold(workload.layout.large))
     print(*(f"{a / MIB:.0f}" for a in (size, extra, larger_size, larger_extra)), "MiB")
     # Memory comes in huge pages of 2 MiB, so the smaller figure may be short by a few.
     assert larger_extra <= (extra + 4 * MIB) * larger_size / size

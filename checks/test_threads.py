@@ -3,7 +3,6 @@
 import functools
 import os
 
-import jax
 import pytest
 from processes import run_code
 
@@ -28,8 +27,7 @@ def digest(mode, rounds, cores, threads):
 
 
 def test_the_workloads_call_every_kernel():
-    types = [[jax.ShapeDtypeStruct(s, "float32") for s in w.shapes(w.small)] for w in WORKLOADS]
-    text = "".join(w.jitted.lower(*t).as_text() for w, t in zip(WORKLOADS, types, strict=True))
+    text = "".join(w.jitted.lower(*w.arguments(w.layout.small)).as_text() for w in WORKLOADS)
     assert [name for name in KERNELS if f"@{target(name)}(" not in text] == []
 
 

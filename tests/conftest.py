@@ -1,10 +1,11 @@
 """The back ends that the tests run on.
 
-A test that takes `backend` runs once on each: every instruction set of this processor, the CUDA
-kernels under emulation with their threads in both orders, a real GPU both as it is and as if it had
-one multiprocessor, and the plain-JAX reference. `native` leaves out the reference, and `cuda` has
-one back end for each way to run the CUDA kernels. `platform` has one of each kind, for tests that
-compile code. Other tests get the fastest CPU kernels.
+A test of arithmetic takes `backend`, and runs once on each: every instruction set of this
+processor, the CUDA kernels under emulation with their threads in both orders, a real GPU both as it
+is and as if it had one multiprocessor, and the plain-JAX reference. `native` leaves out the
+reference, and `cuda` has one back end for each way to run the CUDA kernels. A test of
+transformations takes `platform`, which has one of each kind, or `native_platform`. Other tests get
+the fastest CPU kernels.
 
 A test with a back end's name among its parameters gets that back end's markers, for `pytest -m`.
 """
@@ -13,7 +14,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import gc
+import hashlib
 import importlib
 import importlib.util
 import os
@@ -28,6 +29,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from jax.interpreters import mlir
+from plugins.cases import MARKERS
 
 import jaxops15
 from jaxops15._core import lowering
@@ -36,6 +38,8 @@ from jaxops15._core.kernel import KERNELS
 from jaxops15._jit.backends import BACKENDS, Backend
 from jaxops15._jit.builder import Unsupported
 from jaxops15._jit.compilers import SystemCompiler
+
+pytest_plugins = ["plugins.caches", "plugins.public_calls", "plugins.selection", "plugins.sharing"]
 
 # Compiling thousands of tiny programs is most of the tests' time, and LLVM need not optimise them,
 # except for a GPU, where XLA supports no less. XLA's own passes stay on, and the tests that start a
@@ -53,8 +57,6 @@ os.environ["XLA_FLAGS"] = " ".join(
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several workers may share a GPU.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_device", "cpu")
-# Tracing makes millions of objects that live on in JAX's caches, where a collection finds nothing.
-gc.set_threshold(200_000, 10, 100)
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -65,17 +67,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Each back end, with its markers.
-MARKERS = {
-    "baseline": ["baseline"],
-    "avx2": ["avx2"],
-    "avx512": ["avx512"],
-    "cuda-emulated": ["emulated"],
-    "cuda-emulated-reversed": ["emulated", "reversed"],
-    "cuda": ["gpu"],
-    "cuda-small": ["gpu"],
-    "reference": ["reference"],
-}
 NATIVE = [name for name in MARKERS if name != "reference"]
 
 # JAX keys its caches by this, so programs that were lowered in one way are never run for another.
@@ -97,15 +88,6 @@ def lower(kernel, ctx, *operands, **params):
 
 for kernel in KERNELS.values():
     mlir.register_lowering(kernel.primitive, functools.partial(lower, kernel), platform="cpu")
-
-
-@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
-def pytest_collection_modifyitems(items):
-    for item in items:
-        parameters = item.callspec.params.values() if hasattr(item, "callspec") else []
-        for name in (value for value in parameters if isinstance(value, str)):
-            for marker in MARKERS.get(name, []):
-                item.add_marker(marker)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -139,7 +121,10 @@ def hardware():
 def emulated_compiler(capability=90):
     """Stands in for NVRTC. The emulation's platform.h is found first."""
     headers = pathlib.Path(__file__).with_name("emulation")
-    return SystemCompiler(["-O1", f"-I{headers}", emulation().__file__])
+    # The cache's key has the flags, but of the headers only the package's own.
+    digest = hashlib.sha256(b"".join(map(pathlib.Path.read_bytes, sorted(headers.rglob("*.h")))))
+    flags = ["-O1", f"-I{headers}", f"-DEMULATION={digest.hexdigest()}", emulation().__file__]
+    return SystemCompiler(flags)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -244,6 +229,12 @@ def platform(request):
         yield name
 
 
+@pytest.fixture(params=[modules.INSTRUCTION_SETS[-1], "cuda-emulated", "cuda"])
+def native_platform(request):
+    with using(request.param) as name:
+        yield name
+
+
 @pytest.fixture(params=["cuda-emulated", "cuda"])
 def cuda(request):
     with using(request.param):
@@ -265,19 +256,3 @@ def wide_dtype(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _cache_kernels_apart(tmp_path_factory):
-    """The tests neither trust nor fill the user's own cache. A run's workers share one."""
-    own = tmp_path_factory.getbasetemp()
-    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels"
-    with mock.patch.dict(os.environ, JAXOPS15_CACHE_DIR=str(folder)):
-        yield
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _release_programs():
-    """Each compiled program holds memory mappings, of which a process may have only so many."""
-    yield
-    jax.clear_caches()

@@ -7,7 +7,11 @@ import sys
 import textwrap
 
 ROOT = pathlib.Path(__file__).parent.parent
-DEFAULTS = {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
+DEFAULTS = {
+    "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}",
+    "JAX_PLATFORMS": "cpu",
+    "XLA_FLAGS": "",
+}
 
 
 def start(*arguments, **environment):

@@ -1,7 +1,12 @@
-"""The table of ops. A row gives an op its value, dtype, gradient, vmap and sharding tests."""
+"""A call of every public function. Whatever must be done with all of them reads this table.
+
+A row gives an op its tests of values, gradients, modes, sharding and kinds of array. It is also
+its workload in the slow checks, and the source of its saved programs.
+"""
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 
 import exact
@@ -10,34 +15,79 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from pairwise import dense
+from probes import along, loss_of
 
 import jaxops15
 
 bce = jaxops15.binary_cross_entropy_with_logits
+# Those that take arrays, or make a function that does.
+FUNCTIONS = [n for n in jaxops15.__all__ if n.islower() and n not in ("info", "export_checks")]
+SIZES = {"n": 8, "m": 12, "d": 5, "k": 19, "1": 1, "3": 3}
+
+
+def in_one(function):
+    """Joins several results, as the first argument's dtype."""
+
+    def joined(*args):
+        results = jax.tree.leaves(function(*args))
+        return jnp.concatenate([a.ravel().astype(args[0].dtype) for a in results])
+
+    return joined
 
 
 @dataclasses.dataclass(frozen=True)
 class Op:
-    """Every argument of `function` is a differentiable array."""
+    """Every argument of `call` is a floating array, and may be differentiated."""
 
     name: str
-    function: Callable
-    ranges: dict  # Each argument's shape, and the interval that it is drawn from.
-    exact: Callable  # In extended precision.
-    plain: Callable  # In jax.numpy, for JAX to differentiate.
-    bound: float  # Relative, in float32.
-    kernels: tuple  # The forward kernel, then each argument's backward kernel.
+    call: Callable
+    ranges: dict  # A letter for each dimension of each argument, and the interval of its values.
+    plain: Callable  # As `function`, but in jax.numpy, for JAX to differentiate.
+    exact: Callable | None = None  # In extended precision.
+    bound: float | None = None  # Relative to that, in float32.
+    kernels: tuple = ()  # The forward kernel, then each argument's backward kernel.
     gathers: bool = False  # Whether it needs all of its first argument's rows on each device.
+    joins: bool = False  # Whether `call` gives indices, or several arrays.
+    has_reference: bool = True
 
-    def arguments(self, rng, dtype="float32", batch=()):
-        return tuple(
-            jnp.asarray(rng.uniform(low, high, (*batch, *shape)), dtype)
-            for shape, low, high in self.ranges.values()
-        )
+    @functools.cached_property
+    def function(self):
+        """It gives one floating array."""
+        return in_one(self.call) if self.joins else self.call
+
+    @property
+    def dimensions(self):
+        return [letters for letters, _, _ in self.ranges.values()]
 
     @property
     def argnums(self):
         return tuple(range(len(self.ranges)))
+
+    def shapes(self, **sizes):
+        return [tuple((SIZES | sizes)[i] for i in letters) for letters in self.dimensions]
+
+    def arguments(self, rng, dtype="float32", batch=(), **sizes):
+        return tuple(
+            jnp.asarray(rng.uniform(low, high, (*batch, *shape)), dtype)
+            for shape, (_, low, high) in zip(
+                self.shapes(**sizes), self.ranges.values(), strict=True
+            )
+        )
+
+
+def with_derivatives(function, order):
+    """Up to that order, and in every way that has kernels of its own."""
+
+    def results(*args):
+        gradient, found = jax.grad(loss_of(function)), [function(*args)]
+        if order >= 1:
+            # Alone, a kernel sum's values have a kernel of their own.
+            last = jax.grad(lambda a: loss_of(function)((*args[:-1], a)))
+            found += [gradient(args), last(args[-1]), along(lambda a: function(*a))(args)]
+        return found + ([along(gradient)(args)] if order >= 2 else [])
+
+    return results
 
 
 def bce_op(name, reduce, kernel, bound, **options):
@@ -48,13 +98,13 @@ def bce_op(name, reduce, kernel, bound, **options):
         name,
         lambda x, y, w, pos: bce(x, y, w, pos_weight=pos, **options),
         {
-            "input": ((8, 19), -6, 6),
-            "target": ((8, 19), 0, 1),
-            "weight": ((8, 1), 0.5, 2),
-            "pos_weight": ((19,), 0.5, 2),
+            "input": ("nk", -6, 6),
+            "target": ("nk", 0, 1),
+            "weight": ("n1", 0.5, 2),
+            "pos_weight": ("k", 0.5, 2),
         },
-        lambda *args: reduce(exact.bce(*args)),
         plain,
+        lambda *args: reduce(exact.bce(*args)),
         bound,
         (kernel, *(f"bce_grad_{k}" for k in ("input", "target", "weight", "pos_weight"))),
     )
@@ -70,9 +120,9 @@ def cdist_op(name, **metric):
     return Op(
         name,
         functools.partial(jaxops15.cdist, **metric),
-        {"x1": ((8, 5), -2, 2), "x2": ((12, 5), -2, 2)},
-        functools.partial(exact.cdist, **metric),
+        {"x1": ("nd", -2, 2), "x2": ("md", -2, 2)},
         plain,
+        functools.partial(exact.cdist, **metric),
         exact.distance_bound(**metric),
         ("cdist", "cdist_vjp_x1", "cdist_vjp_x2"),
     )
@@ -87,18 +137,18 @@ MAIN = [
     Op(
         "atanh",
         jaxops15.atanh,
-        {"x": ((8, 19), -0.95, 0.95)},
-        lambda x: np.arctanh(exact.wide(x)),
+        {"x": ("nk", -0.95, 0.95)},
         jnp.arctanh,
+        lambda x: np.arctanh(exact.wide(x)),
         2 * 2.0**-23,
         ("atanh", "atanh_grad"),
     ),
     Op(
         "reciprocal",
         jaxops15.reciprocal,
-        {"x": ((8, 19), 0.2, 5)},
-        lambda x: 1 / exact.wide(x),
+        {"x": ("nk", 0.2, 5)},
         jnp.reciprocal,
+        lambda x: 1 / exact.wide(x),
         2.0**-24,
         ("reciprocal", "reciprocal_grad"),
     ),
@@ -106,17 +156,17 @@ MAIN = [
         "addcmul",
         lambda a, b, c, value: jaxops15.addcmul(a, b, c, value=value),
         {
-            "input": ((19,), 0.5, 2),
-            "tensor1": ((8, 19), 0.5, 2),
-            "tensor2": ((8, 1), 0.5, 2),
-            "value": ((), 0.5, 2),
+            "input": ("k", 0.5, 2),
+            "tensor1": ("nk", 0.5, 2),
+            "tensor2": ("n1", 0.5, 2),
+            "value": ("", 0.5, 2),
         },
-        lambda *args: addcmul_formula(*map(exact.wide, args)),
         addcmul_formula,
+        lambda *args: addcmul_formula(*map(exact.wide, args)),
         3 * 2.0**-24,
         ("addcmul", "sum", "addcmul_grad", "addcmul_grad", "addcmul_grad"),
     ),
-    bce_op("bce-mean", lambda a: a.mean(), "bce_mean", 2e-6),
+    bce_op(bce.__name__, lambda a: a.mean(), "bce_mean", 2e-6),
     cdist_op("cdist", p=2),
 ]
 OPS = [
@@ -129,10 +179,16 @@ OPS = [
 ]
 
 
+LOW, HIGH = 0.1, 2
+
+
+def positive(**dimensions):
+    return {name: (letters, LOW, HIGH) for name, letters in dimensions.items()}
+
+
 def distance_op(name, function, formula, kernels, gathers=False, **more):
-    """Its arguments are x (8, 5), and those in `more`."""
-    ranges = {"x": ((8, 5), 0.1, 2), **{k: (shape, 0.1, 2) for k, shape in more.items()}}
-    return Op(name, function, ranges, formulas.widened(formula), formula, 1e-5, kernels, gathers)
+    """Its arguments are x (n, d), and those in `more`."""
+    return Op(name, function, positive(x="nd", **more), formula, kernels=kernels, gathers=gathers)
 
 
 def with_parameter(metric, name):
@@ -156,20 +212,20 @@ DISTANCES = [
         lambda x, y: jaxops15.knn(x, y, 3).distances,
         lambda x, y: formulas.nearest(x, y, 3),
         ("knn", "paired", *PULLS),
-        y=(12, 5),
+        y="md",
     ),
     distance_op(
         "kernel_matmul",
-        lambda x, y, b, scale, v, w: jaxops15.kernel_matmul(
+        lambda x, y, b, scale, w, v: jaxops15.kernel_matmul(
             x, y, v, log_weights=b, scale=scale, w=w, **MATERN
         ),
-        lambda *args: formulas.matmul(*args[:-1], w=args[-1], **MATERN),
+        lambda x, y, b, scale, w, v: formulas.matmul(x, y, b, scale, v, w=w, **MATERN),
         ("kernel_sum", "kernel_sum_vjp_x", "kernel_sum_vjp_y", "sum"),
-        y=(12, 5),
-        log_weights=(12,),
-        scale=(),
-        v=(12, 19),
-        w=(5,),
+        y="md",
+        log_weights="m",
+        scale="",
+        w="d",
+        v="mk",
     ),
     distance_op(
         "pdist", jaxops15.pdist, formulas.pdist, ("pdist", "to_square", PULLS[0]), gathers=True
@@ -178,17 +234,19 @@ DISTANCES = [
         "correlation",
         *with_parameter("correlation", "w"),
         ("cdist", "paired", *PULLS, "sum"),
-        y=(12, 5),
-        w=(5,),
+        y="md",
+        w="d",
     ),
     distance_op(
         "mahalanobis",
         *map(definite, with_parameter("mahalanobis", "VI")),
         ("cdist", "paired", *PULLS),
-        y=(12, 5),
-        VI=(5, 5),
+        y="md",
+        VI="dd",
     ),
-    distance_op("paired", jaxops15.paired_distances, formulas.paired, ("paired", *PULLS), y=(8, 5)),
+    distance_op(
+        "paired_distances", jaxops15.paired_distances, formulas.paired, ("paired", *PULLS), y="nd"
+    ),
     distance_op(
         "kernel_logsumexp",
         lambda x, y, b, scale: jaxops15.kernel_logsumexp(
@@ -196,49 +254,136 @@ DISTANCES = [
         ),
         functools.partial(formulas.logsumexp, metric="sqeuclidean"),
         ("kernel_sum", "kernel_sum_vjp_x", "kernel_sum_vjp_y", "sum"),
-        y=(12, 5),
-        log_weights=(12,),
-        scale=(),
+        y="md",
+        log_weights="m",
+        scale="",
     ),
 ]
 
 
-def plain_op(name, function, plain, **shapes):
-    ranges = {k: (shape, 0.1, 2) for k, shape in shapes.items()}
-    return Op(name, function, ranges, formulas.widened(plain), plain, 1e-6, (name,))
+def like_jax(name, call, plain=None, **dimensions):
+    """`call(f, *arrays)` takes our function, or the one of that name in JAX."""
+    plain = plain or getattr(jnp if hasattr(jnp, name) else jax.lax, name)
+    ours, plain = (functools.partial(call, f) for f in (getattr(jaxops15, name), plain))
+    return Op(name, ours, positive(**dimensions or {"a": "nd"}), in_one(plain), joins=True)
 
 
-def in_one(function):
-    """Joins several results, as the first's dtype."""
-
-    def joined(*args):
-        results = jax.tree.leaves(function(*args))
-        return jnp.concatenate([a.ravel().astype(args[0].dtype) for a in results])
-
-    return joined
+def along_rows(f, a):
+    return f(a, axis=1)
 
 
-# The rest of the public functions, for the tests that every one must pass. They have their own too.
-OTHERS = [
-    plain_op(name, *(in_one(functools.partial(call, f)) for f in (ours, plain)), a=(8, 5))
-    for name, ours, plain, call in [
-        ("sort", jaxops15.sort, jnp.sort, lambda f, a: f(a)),
-        ("argsort", jaxops15.argsort, jnp.argsort, lambda f, a: f(a)),
-        ("sort_key_val", jaxops15.sort_key_val, jax.lax.sort_key_val, lambda f, a: f(a, -a)),
-        ("top_k", jaxops15.top_k, jax.lax.top_k, lambda f, a: f(a, 2)),
-        ("argmax", jaxops15.argmax, jnp.argmax, lambda f, a: f(a, 1)),
-        ("argmin", jaxops15.argmin, jnp.argmin, lambda f, a: f(a, 1)),
-        ("cumsum", jaxops15.cumsum, jnp.cumsum, lambda f, a: f(a, 1)),
-        ("mean_var", jaxops15.mean_var, lambda a, i: (a.mean(i), a.var(i)), lambda f, a: f(a, 1)),
-        (
-            "to_condensed",
-            jaxops15.squareform,
-            lambda a: a[np.triu_indices(8, 1)],
-            lambda f, a: f(jnp.concatenate([a, a[:, :3]], 1)),
-        ),
-    ]
+def edges():
+    return jax.lax.iota("float32", 512) / 256
+
+
+ROWS = [
+    *(like_jax(name, along_rows) for name in ("sort", "argsort", "argmax", "argmin", "cumsum")),
+    *(like_jax(name, along_rows) for name in ("median", "nanmedian")),
+    *(like_jax(name, lambda f, a: f(a, 0.375, axis=1)) for name in ("quantile", "nanquantile")),
+    like_jax("sort_key_val", lambda f, *pair: f(*pair), keys="nd", values="nd"),
+    like_jax("top_k", lambda f, a: f(a, 2)),
+    like_jax("mean_var", along_rows, lambda a, axis: (a.mean(axis), a.var(axis))),
+    like_jax("searchsorted", lambda f, v: f(edges(), v)),
+    like_jax("squareform", lambda f, a: f(a), lambda a: a[np.triu_indices(len(a), 1)], a="nn"),
 ]
-EVERYTHING = OPS + DISTANCES + OTHERS
+
+
+def bell(a, b):
+    return 1 / (1 + ((a - b) ** 2).sum())
+
+
+FORMULAS = [
+    Op(
+        "elementwise",
+        jaxops15.elementwise(["x"], "while (x > 0.25) x /= 2; return x;", name="halved"),
+        positive(x="nk"),
+        lambda x: x / 2 ** jnp.maximum(jnp.ceil(jnp.log2(4 * x)), 0),
+        has_reference=False,
+    ),
+    Op(
+        "pair_reduce",
+        functools.partial(jaxops15.pair_reduce, bell),
+        positive(x="n3", y="m3"),
+        functools.partial(dense, bell),
+    ),
+]
+
+# Without x64, JAX rounds a Python number to float32, so those of the table are exact in it.
+BOX, NEAREST, PAIRS_PER_POINT = 1.875, 4, 32
+
+
+def radius_among(points):
+    """It takes in about 30 of many points, and never two images of one."""
+    return float(np.float32(BOX * min((7 / len(points)) ** (1 / 3), 0.49)))
+
+
+def nearest_images(x, y):
+    """The displacements, their shifts, and whether they are within the radius."""
+    ends = y - x[:, None]
+    shifts = -jnp.round(ends / BOX)
+    ends += shifts * BOX
+    return ends, shifts, (ends**2).sum(-1) <= radius_among(y) ** 2
+
+
+def plain_nearest(x, y):
+    return jnp.linalg.norm(nearest_images(x, y)[0], axis=-1).sort()[:, :NEAREST]
+
+
+def neighbours(x, y):
+    found = jaxops15.radius_neighbors(x, y, radius_among(y), NEAREST, box=BOX)
+    return jnp.where(found.indices < len(y), found.distances, 0), found.counts
+
+
+def plain_neighbours(x, y):
+    distances = plain_nearest(x, y)
+    return jnp.where(distances <= radius_among(y), distances, 0), nearest_images(x, y)[2].sum(1)
+
+
+def plain_pairs(x):
+    _, shifts, near = nearest_images(x, x)
+    near &= ~np.eye(len(x), dtype=bool)
+    i, j = jnp.nonzero(near, size=PAIRS_PER_POINT * len(x), fill_value=len(x))
+    return i, j, shifts.at[i, j].get(mode="fill", fill_value=0), near.sum()
+
+
+def spring(r, *_):
+    return (r * r).sum(-1)
+
+
+def plain_springs(x, y):
+    ends, _, near = nearest_images(x, y)
+    return spring(ends).sum(1, where=near)
+
+
+SPACE = [
+    Op(
+        "build_tree",
+        lambda x, y: jaxops15.knn(x, jaxops15.build_tree(y, box=BOX), NEAREST).distances,
+        positive(queries="n3", points="m3"),
+        plain_nearest,
+    ),
+    Op(
+        "radius_neighbors",
+        neighbours,
+        positive(queries="n3", points="m3"),
+        in_one(plain_neighbours),
+        joins=True,
+    ),
+    Op(
+        "radius_pairs",
+        lambda x: jaxops15.radius_pairs(x, radius_among(x), PAIRS_PER_POINT * len(x), box=BOX),
+        positive(points="n3"),
+        in_one(plain_pairs),
+        joins=True,
+    ),
+    Op(
+        "radius_reduce",
+        lambda x, y: jaxops15.radius_reduce(spring, x, y, radius_among(y), box=BOX),
+        positive(queries="n3", points="m3"),
+        plain_springs,
+    ),
+]
+EVERYTHING = OPS + DISTANCES + ROWS + FORMULAS + SPACE
 
 
 def each(ops):
@@ -246,93 +391,19 @@ def each(ops):
 
 
 def named(*names):
-    return [op for op in OPS + DISTANCES if op.name in names]
+    rows = {op.name: op for op in EVERYTHING}
+    assert set(names) <= set(rows), f"the table has no row for {set(names) - set(rows)}"
+    return [rows[name] for name in names]
 
 
+@functools.cache
+def targets_of(name):
+    """Those that a row and its derivatives call on the CPU."""
+    (op,) = named(name)
+    types = (jax.ShapeDtypeStruct(shape, "float32") for shape in op.shapes())
+    text = jax.jit(with_derivatives(op.function, order=2)).lower(*types).as_text()
+    return set(re.findall(r"custom_call @(jaxops15_\w+)", text))
+
+
+PUBLIC = named(*FUNCTIONS)  # Each function has a row of its own name.
 MAIN_DISTANCES = named("knn", "kernel_logsumexp")
-
-# A wrong call, the exception, and what its message must say.
-M, V = np.ones((2, 3), "float32"), np.ones(3, "float32")
-ERRORS = [
-    (lambda: jaxops15.atanh([0.5]), TypeError, "x must be an array.*list.*jnp.asarray"),
-    (lambda: jaxops15.reciprocal(None), TypeError, "x must be an array.*NoneType"),
-    (lambda: jaxops15.atanh(jax.random.key(0)), TypeError, "x must hold numbers, not key"),
-    (
-        lambda: jaxops15.addcmul(M, V, M.T),
-        ValueError,
-        r"input's shape \(2, 3\) and tensor2's \(3, 2\).*dimension -1 has sizes 3 and 2.*Make",
-    ),
-    (lambda: jaxops15.addcmul(1, V, 1, value=V[:2]), ValueError, r"value's shape \(2,\)"),
-    (lambda: bce(V[:, None], V), ValueError, r"target has shape \(3,\).*\(3, 1\).*Reshape"),
-    (lambda: bce(M, V), ValueError, r"target has shape \(3,\).*broadcast_to"),
-    (lambda: bce(V, V, M), ValueError, r"weight has shape \(2, 3\).*input's shape \(3,\)"),
-    (lambda: bce(M, M, pos_weight=V[:2]), ValueError, r"pos_weight has shape \(2,\)"),
-    (lambda: bce(M, M, where=M.T > 0), ValueError, r"where has shape \(3, 2\)"),
-    (lambda: bce(M, M, where=M), TypeError, "where must be boolean, not float32.*mask != 0"),
-    (lambda: bce(M, M, reduction="avg"), ValueError, "reduction.*'mean', 'sum', 'none'.*'avg'"),
-    (lambda: bce(M, M, reduction=None), ValueError, "reduction must be one of"),
-    (lambda: bce(M, M, axis=2), ValueError, r"axis=\(2,\).*rank 2.*from -2 to 1"),
-    (lambda: bce(M, M, axis=(0, -2)), ValueError, "at most once"),
-    (lambda: bce(M, M, axis=0.5), TypeError, "axis must be None, an integer.*0.5"),
-    (lambda: bce(M, M, axis=0, reduction="none"), ValueError, "axis=0 needs reduction"),
-    (lambda: bce(M * 1j, M), TypeError, "input must be real, not complex64"),
-    (lambda: bce(M, M, dtype="int32"), TypeError, "dtype must be a floating type.*int32"),
-    (lambda: jaxops15.cdist(V, M), ValueError, r"x1 must have shape.*\(3,\).*reshape"),
-    (lambda: jaxops15.cdist(M, 1.0), ValueError, r"x2 must have shape.*\(\)"),
-    (lambda: jaxops15.cdist(M, M.T), ValueError, r"x1 \(2, 3\) and x2 \(3, 2\).*are 3 and 2"),
-    (
-        lambda: jaxops15.cdist(np.stack([M] * 2), np.stack([M] * 3)),
-        ValueError,
-        r"x1's batch shape \(2,\) and x2's \(3,\)",
-    ),
-    (lambda: jaxops15.cdist(M, M, -1), ValueError, "p must be.*0 to infinity, not -1"),
-    (lambda: jaxops15.cdist(M, M, np.nan), ValueError, "p must be.*not nan"),
-    (lambda: jaxops15.cdist(M, M, "dice", metric="yule"), TypeError, "two metrics, 'dice'.*'yule'"),
-    (lambda: jaxops15.pdist("cosine"), TypeError, "^pdist: x must be an array.*str"),
-    (lambda: jax.jit(jaxops15.cdist)(M, M, 2.0), TypeError, "p must be.*static_argnames"),
-    (lambda: jaxops15.cdist(M, M, metric="l2"), ValueError, "metric 'l2'.*chebyshev, cityblock"),
-    (lambda: jaxops15.cdist(M, M, 3, metric="cityblock"), ValueError, "p=3.0 contradicts"),
-    (lambda: jaxops15.cdist(M, M * 1j), TypeError, "x2 must be real, not complex64"),
-    (lambda: jaxops15.cdist(M, M, dtype=bool), TypeError, "dtype must be a floating type"),
-    (lambda: jaxops15.pdist(M, metric="l2"), ValueError, "pdist: unknown.*braycurtis.*dot.*yule"),
-    (lambda: jaxops15.cdist(M, M, 1, metric="cosine"), ValueError, "p=1.0 contradicts.*'cosine'"),
-    (lambda: jaxops15.cdist(M, M, V=V), ValueError, "p=2.0 does not take V, but w.*for seuclidean"),
-    (lambda: jaxops15.cdist(M, M, metric="dot", w=V), ValueError, "'dot' does not take w.*yule"),
-    (lambda: jaxops15.cdist(M, M, 0, w=V), ValueError, "p=0.0 does not take w.*hamming"),
-    (lambda: jaxops15.cdist(M, M, w=-V), ValueError, "w must not be negative, but holds -1"),
-    (lambda: jaxops15.cdist(M, M, w=V[:2]), ValueError, r"w must have shape \(..., 3\).*\(2,\)"),
-    (lambda: jaxops15.cdist(M, M, w=V * 1j), TypeError, "w must be real"),
-    (lambda: jaxops15.pdist(M, metric="mahalanobis", VI=V), ValueError, r"VI must.*\(..., 3, 3\)"),
-    (lambda: jaxops15.pdist(M, metric="mahalanobis"), ValueError, "2 rows.*singular.*4 rows"),
-    (
-        lambda: jaxops15.cdist(np.int32(M), np.uint32(M), metric="hamming"),
-        TypeError,
-        "both int32 and uint32.*Convert",
-    ),
-    (lambda: jaxops15.paired_distances(M, M, metric="seuclidean"), ValueError, "needs V.*Only"),
-    (lambda: jaxops15.paired_distances(M, M.T @ M), ValueError, r"x1's leading shape \(2,\)"),
-    (lambda: jaxops15.squareform(np.ones(4)), ValueError, "3 rows have 3, and 4 have 6"),
-    (lambda: jaxops15.squareform(M, "tovector"), ValueError, r"\(..., n, n\), not \(2, 3\)"),
-    (lambda: jaxops15.squareform(V, "matrix"), ValueError, "force must be one of 'tomatrix'"),
-    (lambda: jaxops15.knn(M, M, 3), ValueError, "k=3 is out of range.*number of points, 2"),
-    (lambda: jaxops15.knn(M, M, -1), ValueError, "k=-1 is out of range"),
-    (lambda: jax.jit(jaxops15.knn)(M, M, 1), TypeError, "k must be an integer.*static_argnames"),
-    (lambda: jaxops15.knn(M, M[:1], 1, exclude_self=True), ValueError, "exclude_self.*2 and 1"),
-    (lambda: jaxops15.knn(M, M, 1, where=V > 0), ValueError, r"where must.*\(..., 2\).*points"),
-    (lambda: jaxops15.knn(M, M, 1, query_where=V[:2]), TypeError, "query_where must be boolean"),
-    (lambda: jaxops15.knn(M, M, 1, metric="mahalanobis"), ValueError, "needs VI"),
-    (lambda: jaxops15.kernel_logsumexp(M, M), ValueError, "metric is required.*RBF"),
-    (lambda: jaxops15.kernel_logsumexp(M, M, metric="yule"), ValueError, "one of.*'dot'.*'yule'"),
-    (lambda: jaxops15.kernel_logsumexp(M, M, V, metric="dot"), ValueError, "log_weights must have"),
-    (
-        lambda: jaxops15.kernel_logsumexp(M, M, scale=V, metric="dot"),
-        ValueError,
-        r"scale has shape \(3,\).*batch shape \(\)",
-    ),
-    (lambda: jaxops15.kernel_matmul(M, M, V, metric="dot"), ValueError, r"v must have.*\(2,\)"),
-    (
-        lambda: jaxops15.kernel_matmul(M, M, M, kernel="rbf", metric="dot"),
-        ValueError,
-        "kernel must be one of 'exp', 'matern32', 'matern52'",
-    ),
-]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+from plugins.sharing import once
 from table import bce
 
 from jaxops15 import addcmul, atanh, cdist, reciprocal
@@ -147,7 +148,8 @@ def derivatives(**metric):
 def check_cdist(x, y, g, rng, **metric):
     tx, ty = (rng.normal(size=a.shape).astype(a.dtype) for a in (x, y))
     distances, gradients, tangent = derivatives(**metric)(x, y, g, tx, ty)
-    exact.assert_within(distances, exact.cdist(x, y, **metric), exact.distance_bound(**metric))
+    expected = once(lambda: exact.cdist(x, y, **metric))
+    exact.assert_within(distances, expected, exact.distance_bound(**metric))
     exact.assert_cdist_gradients(*gradients, x, y, g, **metric)
     exact.assert_cdist_tangent(tangent, x, y, tx, ty, **metric)
 
@@ -164,6 +166,7 @@ KINDS = [
 
 
 @pytest.mark.parametrize("p", [0.5, 1, 1.1, 2, 3, 4, 5, 2.5, 25, 300, np.inf])
+@pytest.mark.halved
 def test_cdist_and_its_derivatives_on_awkward_data(p, wide_dtype, rng):
     for kind in KINDS:
         x, y = awkward(kind, rng, wide_dtype)
@@ -198,6 +201,7 @@ def test_extreme_orders():
 @pytest.mark.parametrize(
     ("n", "m", "d"), [(1, 2, 100_000), (7, 17, 9000), (2, 40_000, 3), (40_000, 1, 3)]
 )
+@pytest.mark.halved
 def test_long_sums_in_cdist_do_not_drift(n, m, d, p, wide_dtype, rng):
     x, y = np.full((n, d), 0.1, wide_dtype), np.zeros((m, d), wide_dtype)
     x[:, 0] = 30  # One large term, beside which a plain sum loses the others.

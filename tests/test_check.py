@@ -3,13 +3,16 @@
 import dataclasses
 import re
 import runpy
+import types
+from unittest import mock
 
 import jax
 import pytest
 from conftest import using
 from paths import gpu, kind_of, traced
-from processes import run
+from table import FUNCTIONS
 
+import jaxops15
 from jaxops15._check import comparison, families
 from jaxops15._jit.backends import BACKENDS
 
@@ -31,12 +34,24 @@ def status_with(monkeypatch, *chosen):
     return stop.value.code
 
 
-def test_this_machine_passes():
-    output = run("-m", "jaxops15", "--check")
-    assert output.startswith(run("-m", "jaxops15"))
+@pytest.mark.tooling
+def test_this_machine_passes(monkeypatch, capsys):
+    """On few rows. `.ci/run` ends with the command itself."""
+    assert status_with(monkeypatch, *families.all_families(families.FEW_ROWS)) == 0
+    output = capsys.readouterr().out
+    assert output.startswith(str(jaxops15.info()))
     assert re.search(r"^cdist, tight clusters +1.0e-05 +\d.\de-0[67]$", output, re.MULTILINE)
     assert "skipped" not in output
     assert output.endswith("All results are within their bounds.\n")
+
+
+@pytest.mark.tooling
+def test_it_calls_every_public_function(monkeypatch):
+    spies = {name: mock.Mock(wraps=getattr(jaxops15, name)) for name in FUNCTIONS}
+    monkeypatch.setattr(families, "jaxops15", types.SimpleNamespace(**spies))
+    for each in families.all_families(families.FEW_ROWS):
+        jax.eval_shape(lambda *arrays, call=each.ours: call(*arrays), *each.arrays)
+    assert [name for name, spy in spies.items() if not spy.called] == []
 
 
 @pytest.mark.parametrize("factor", [1 + 2e-5, float("nan")])
@@ -63,6 +78,7 @@ def test_a_missing_compiler_is_no_mismatch(name, monkeypatch, capsys):
     assert re.search(r"skipped\n\n.*needs a C\+\+20 compiler", capsys.readouterr().out)
 
 
+@pytest.mark.tooling
 def test_every_kind_of_cuda_kernel_works_for_it(cuda):
     with gpu(multiprocessors=2):
         passed, ran = traced(compare_all, families.FEW_ROWS)

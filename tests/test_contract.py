@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
+from plugins.sharing import expected_of, jit_once
 from table import bce
 
 from jaxops15 import addcmul, atanh, cdist, reciprocal
@@ -119,6 +120,8 @@ def test_gradients_take_memory_of_the_order_of_the_result():
 
 
 @each_metric
+@pytest.mark.cases(emulated=2)
+@pytest.mark.halved
 def test_empty_dimensions(metric):
     assert_array_equal(cdist(np.ones((2, 0)), np.ones((3, 0)), **metric), np.zeros((2, 3)))
     for x, y in (((0, 3), (4, 3)), ((4, 3), (0, 3)), ((2, 0), (3, 0))):
@@ -144,6 +147,7 @@ def derivatives_under_a_mask(**metric):
 
 
 @each_metric
+@pytest.mark.halved
 def test_a_pair_with_a_zero_cotangent_adds_nothing_to_any_derivative(metric, rng):
     x, y = rng.normal(size=(5, 4)).astype("float32"), rng.normal(size=(6, 4)).astype("float32")
     mask = (np.arange(5) < 3)[:, None] & (np.arange(6) < 4)
@@ -164,6 +168,7 @@ def test_an_unmasked_nan_reaches_the_gradient(metric):
 
 
 @each_metric
+@pytest.mark.halved
 def test_a_coincident_pair_silences_an_infinite_cotangent(metric):
     x = floats([[1, 2], [4, 7]])
     _, pullback = jax.vjp(lambda x: cdist(x, x, **metric), x)
@@ -207,6 +212,7 @@ def test_bce_of_nothing():
 @pytest.mark.parametrize(
     ("reduction", "axis"), [("mean", None), ("mean", 1), ("sum", 0), ("none", None)]
 )
+@pytest.mark.halved
 def test_a_masked_element_adds_nothing_even_if_it_is_nan(reduction, axis, rng):
     mask = np.array([[1, 0, 1, 1], [0, 0, 1, 1], [1, 1, 1, 0]], bool)
     clean = floats(rng.uniform(0.1, 0.9, (4, 3, 4)))
@@ -221,11 +227,12 @@ def test_a_masked_element_adds_nothing_even_if_it_is_nan(reduction, axis, rng):
             loss * mask if reduction == "none" else getattr(jnp, reduction)(loss, axis, where=mask)
         )
 
-    def derivatives(f, a):
-        return jax.jit(lambda a: (f(a), *jax.jvp(jax.grad(lambda a: f(a).sum()), [a], [clean])))(a)
+    def derivatives(f):
+        return lambda a: (f(a), *jax.jvp(jax.grad(lambda a: f(a).sum()), [a], [clean]))
 
     padded = jnp.where(mask, clean, nan)
-    for a, e in zip(derivatives(ours, padded), derivatives(plain, clean), strict=True):
+    both = jit_once(derivatives(ours))(padded), expected_of(derivatives(plain), clean)
+    for a, e in zip(*both, strict=True):
         assert_allclose(a, e, rtol=1e-5, atol=1e-6, equal_nan=False)
 
 

@@ -2,7 +2,7 @@
 
 Most have one early term just above a power of two. The others are each just too small to survive
 being added to it, or just large enough to count double, so that every rounding goes the same way.
-`pytest -rP` shows the errors.
+`pytest -m "" -rP` shows the errors.
 """
 
 import exact
@@ -28,7 +28,7 @@ from paths import (
 
 from jaxops15 import cdist, knn
 
-pytestmark = pytest.mark.usefixtures("cuda")
+pytestmark = [pytest.mark.usefixtures("cuda"), pytest.mark.arithmetic]
 U = 2.0**-24
 LOST, DOUBLED = 0.99 * U, 1.01 * U
 CHUNK = 32
@@ -121,6 +121,7 @@ def test_doubles_on_either_side_of_their_threshold(capability, d, metric):
 
 
 @pytest.mark.parametrize(("capability", "d"), [(A100, 16), (H100, 8192)])
+@pytest.mark.halved
 def test_no_bound_rules_out_a_duplicate(capability, d, rng):
     x, y = (rng.normal(size=(rows, d)) / np.sqrt(d) for rows in (128 if d == 16 else 32, 512))
     y[origin_rows(512)] = 0

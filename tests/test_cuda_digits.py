@@ -12,6 +12,8 @@ from paths import gpu
 from probes import assert_trees_close
 from sklearn.datasets import load_digits
 
+pytestmark = pytest.mark.arithmetic
+
 digits = pytest.importorskip("examples.digits")
 
 

@@ -5,7 +5,7 @@ from conftest import emulation, using
 
 from jaxops15 import reciprocal
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.arithmetic]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from jaxops15 import cdist, paired_distances, pdist, squareform
 from jaxops15._core.signature import Call
 from jaxops15._pairs import kernels
 
-pytestmark = pytest.mark.usefixtures("cuda")
+pytestmark = [pytest.mark.usefixtures("cuda"), pytest.mark.arithmetic]
 
 
 @pytest.mark.parametrize(

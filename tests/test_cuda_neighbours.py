@@ -15,7 +15,7 @@ from paths import (
 
 from jaxops15 import knn
 
-pytestmark = pytest.mark.usefixtures("cuda")
+pytestmark = [pytest.mark.usefixtures("cuda"), pytest.mark.arithmetic]
 FILTER = ["HalvesBounds", "RankGroups"]
 
 

@@ -26,7 +26,7 @@ from paths import (
 
 from jaxops15 import addcmul, binary_cross_entropy_with_logits, cdist
 
-pytestmark = pytest.mark.usefixtures("cuda")
+pytestmark = [pytest.mark.usefixtures("cuda"), pytest.mark.arithmetic]
 METRICS = ["euclidean", "sqeuclidean"]
 ORDERS = [{"p": p} for p in (0.5, 1, 2, 3, np.inf)] + [{"metric": "sqeuclidean"}]
 
@@ -48,6 +48,7 @@ ORDERS = [{"p": p} for p in (0.5, 1, 2, 3, np.inf)] + [{"metric": "sqeuclidean"}
         ("duplicates", ["HalvesTile", "DirectTile"]),
     ],
 )
+@pytest.mark.halved
 def test_the_data_choose_the_way_to_distances(kind, path, metric):
     with gpu(reverse=metric == "sqeuclidean"):
         check_distances(*points(kind), metric, path)
@@ -108,6 +109,7 @@ def test_truncation_at_its_worst_stays_within_the_bound(capability, metric, rng)
         ((3, 44, 132), (68, 132)),
     ],
 )
+@pytest.mark.halved
 def test_batches_and_edges_on_tensor_cores(x_shape, y_shape, kind, path, dtype, rng):
     x, y = points(kind, np.prod(x_shape[:-1]), np.prod(y_shape[:-1]), x_shape[-1])
     x, y = x.reshape(x_shape), y.reshape(y_shape)
@@ -134,6 +136,7 @@ def test_long_rows_on_tensor_cores():
     ("kind", "path"),
     [("itself", HALVES), ("offset", HALVES), ("duplicates", HALVES), ("two clusters", DOUBLES)],
 )
+@pytest.mark.halved
 def test_the_data_choose_the_way_to_gradients(kind, path, metric, rng):
     x, y = points(kind)
     g = rng.normal(size=(150, 204)).astype("float32")
@@ -241,6 +244,7 @@ def test_any_scratch_will_do(size):
         ((3, 4), (200, 2, 4), 8, ["DirectTeams"], "GradientRuns"),
     ],
 )
+@pytest.mark.halved
 def test_the_shape_chooses_a_direct_kernel(
     x_shape, y_shape, multiprocessors, forward, backward, metric, wide_dtype, rng
 ):

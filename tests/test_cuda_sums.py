@@ -12,7 +12,7 @@ from paths import (
 from probes import assert_trees_close
 from test_kernel_sums import assert_as_in_float64, logsumexp, matmul, sample
 
-pytestmark = pytest.mark.usefixtures("cuda")
+pytestmark = [pytest.mark.usefixtures("cuda"), pytest.mark.arithmetic]
 SHORT, TILED = ["ShortSum", "ShortSumGradient"], ["SumTile", "SumGradientTile"]
 MEAN = {"metric": "euclidean", "kernel": "matern52", "normalize": True}
 

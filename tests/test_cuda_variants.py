@@ -103,6 +103,7 @@ SMOOTH = [
 @each_dtype
 @each_size
 @pytest.mark.parametrize(("metric", "p", "weighted"), SMOOTH)
+@pytest.mark.halved
 def test_distances_and_their_derivatives(metric, p, weighted, n, m, kernels, dtype, rng):
     options = {"metric": metric, **({"p": p} if metric == "minkowski" else {})}
 

@@ -1,9 +1,12 @@
 """What the path tests rely on: every module of CUDA kernels says what it launches."""
 
 import numpy as np
+import pytest
 from paths import gpu, traced
 
 from jaxops15 import reciprocal
+
+pytestmark = pytest.mark.arithmetic
 
 X = np.ones(1 << 15, "float32")
 

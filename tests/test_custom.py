@@ -50,12 +50,14 @@ def test_a_branchy_formula(native, rng):
     np.testing.assert_allclose(soft(x, 2.0), expected, rtol=3e-7, atol=1e-37)
 
 
+@pytest.mark.arithmetic
 def test_a_loop_whose_length_depends_on_the_data_is_exact(native, wide_dtype):
     cx, cy = np.linspace(-2, 1, 301, dtype=wide_dtype), np.linspace(-1, 1, 9, dtype=wide_dtype)
     np.testing.assert_array_equal(escape(cx, cy[:, None]), plain_escape(cx, cy[:, None]))
 
 
 @pytest.mark.parametrize("half", [jnp.float16, jnp.bfloat16])
+@pytest.mark.arithmetic
 def test_half_types_round_each_output_once(half, native):
     cx, cy = np.linspace(-2, 1, 1501).astype(half), np.array(0.25, half)
     for ours, exact in zip(
@@ -97,6 +99,7 @@ def test_promotion_is_that_of_jax_numpy():
 
 
 @pytest.mark.parametrize("name", ["baseline", "cuda-emulated", "cuda"])
+@pytest.mark.arithmetic
 def test_the_most_arguments_and_outputs(name, rng):
     names = [f"x{i}" for i in range(16)]
     outputs = ", ".join(f"x{i} * x{i + 8} + index" for i in range(8))
@@ -128,6 +131,7 @@ TANGLE = """
 
 
 @pytest.mark.parametrize("name", ["baseline", "avx2", "avx512"])
+@pytest.mark.arithmetic
 def test_vectors_give_the_bits_of_one_element_at_a_time(name, rng):
     x, y = np.float32(rng.normal(0, 3, (2, 2001)).round(1))
     x[::50], x[7::50], y[9::50] = np.nan, np.inf, -np.inf
@@ -149,6 +153,7 @@ INVERSES = ["asin", "acos", "atan", "asinh", "acosh", "atanh"]
 
 
 @pytest.mark.parametrize("name", ["baseline", "avx2", "avx512"])
+@pytest.mark.arithmetic
 def test_the_cpus_own_functions_are_all_but_correctly_rounded(name, rng):
     x = np.concatenate(
         [

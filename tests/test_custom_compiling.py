@@ -25,6 +25,8 @@ from jaxops15._custom.program import Program
 from jaxops15._jit import cache, compilers
 from jaxops15._jit.backends import BACKENDS
 
+pytestmark = pytest.mark.tooling
+
 needs_nvrtc = pytest.mark.skipif(
     sys.platform != "linux" and not importlib.util.find_spec("cuda"), reason="NVRTC needs Linux"
 )

@@ -119,6 +119,7 @@ def derivatives(f):
     return jax.jit(jax.vmap(row))
 
 
+@pytest.mark.arithmetic
 def test_every_maths_function(wide_dtype):
     x = np.array([x for *_, x in FUNCTIONS], wide_dtype)
     ours = derivatives(elementwise(*EVERY_FUNCTION))(x, np.full_like(x, 1.75), np.arange(len(x)))
@@ -153,6 +154,7 @@ STILL = [
 
 
 @pytest.mark.parametrize("name", ["baseline", "cuda-emulated", "cuda"])
+@pytest.mark.arithmetic
 def test_an_argument_that_is_not_differentiated_makes_no_nan(name):
     cases = "".join(f"if (which == {i}) return {row[0]};\n" for i, row in enumerate(STILL))
     f = elementwise(["x", "c", "which"], cases + "return NAN;")

@@ -1,23 +1,20 @@
-"""Users' own kernels: exported programs, the handler behind them, the example and the benchmark."""
+"""Users' own kernels: exported programs, and the handler behind them."""
 
 import pathlib
 import re
 
 import jax
 import jax.numpy as jnp
-import matplotlib.image
 import numpy as np
 import pytest
 from conftest import emulated_target
 from jax import export
 from probes import assert_trees_close
-from processes import run, run_code
+from processes import run_code
 from test_export import as_cpu_program
 from test_handlers import f32, of
 
 import jaxops15
-from benchmarks import custom
-from benchmarks.case import OURS
 from jaxops15._custom.backends import TARGET
 from jaxops15._custom.definition import define
 
@@ -51,6 +48,7 @@ def exported(function):
     return export.export(function, platforms=("cpu", "cuda"), disabled_checks=checks)(*specs)
 
 
+@pytest.mark.every_lowering
 def test_a_program_that_a_release_saved_still_runs(native):
     program = export.deserialize(bytearray(SAVED.read_bytes()))
     if "emulated" in native:
@@ -107,6 +105,7 @@ MALFORMED = [
 
 
 @pytest.mark.parametrize(("operands", "results", "changes", "message"), MALFORMED)
+@pytest.mark.arithmetic
 def test_a_malformed_call_is_an_error(operands, results, changes, message, native):
     attributes = {
         "name": "pair",
@@ -120,21 +119,3 @@ def test_a_malformed_call_is_an_error(operands, results, changes, message, nativ
     arrays = [np.ones(a.shape, a.dtype) for a in operands]
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxops15 elementwise: .*{message}"):
         jax.block_until_ready(call(*arrays, **attributes | changes))
-
-
-def test_the_orbit_is_found_from_a_circle(tmp_path):
-    output = run("examples/kepler.py", "--picture", tmp_path / "kepler.png")
-    fits = re.findall(r"(\w+) +([\d.]+) \+- ([\d.]+), truly ([\d.]+)", output)
-    assert len(fits) == 4
-    for name, fitted, error, truth in fits:
-        assert abs(float(fitted) - float(truth)) < 3 * float(error) < 0.06, name
-    assert matplotlib.image.imread(tmp_path / "kepler.png").std() > 0.05
-
-
-@pytest.mark.parametrize("case", [*custom.cases(gpu=False)], ids=lambda case: case.name)
-def test_the_benchmarks_contenders_do_the_same_work(case):
-    arrays = [a[:: len(a) // 5000] for a in case.inputs()]
-    error = case.error(*arrays)
-    assert OURS in case.contenders
-    for contender in case.contenders.values():
-        assert error(contender.function(*arrays)) < (0.005 if "Mandelbrot" in case.name else 1e-6)

@@ -13,6 +13,8 @@ from test_custom_compiling import compiler_named, needs_nvrtc, program, tools
 from jaxops15 import elementwise
 from jaxops15._custom import backends
 
+pytestmark = pytest.mark.tooling
+
 FACTORIAL = "T fact(T n) { T r = 1; for (T i = 2; i <= n; ++i) r *= i; return r; }"
 
 

@@ -13,6 +13,8 @@ import scipy.special
 import scipy.stats
 from processes import ROOT
 
+pytestmark = pytest.mark.docs
+
 PAGE = (ROOT / "docs" / "equivalents.md").read_text()
 LIBRARIES = "PyTorch", "SciPy", "KeOps", "ASE", "libnd4j"
 
@@ -53,6 +55,7 @@ def assert_gives(actual, expected):
 @pytest.mark.parametrize(
     ("theirs", "ours", "result"), [row for name in LIBRARIES for row in rows(name)]
 )
+@pytest.mark.halved
 def test_here(theirs, ours, result):
     with jax.default_device(None):
         assert_gives(eval(ours, names()), eval(result))

@@ -1,6 +1,7 @@
 """jax.export: symbolic shapes, other platforms, and the programs that earlier releases saved."""
 
 import dataclasses
+import functools
 import pathlib
 
 import jax
@@ -8,14 +9,16 @@ import numpy as np
 import pytest
 from conftest import lowered_as
 from jax import export
+from plugins.sharing import expected_of, once
 from probes import along, assert_trees_close, loss_of, scalar
-from table import MAIN, MAIN_DISTANCES, each, named
+from table import MAIN, MAIN_DISTANCES, SIZES, each, named
 
 import jaxops15
 from jaxops15._core.native import cpu, target
+from tools.save_programs import save
 
 SAVED = sorted(pathlib.Path(__file__).with_name("saved").glob("*.npz"))
-SYMBOLS = {8: "n", 12: "m", 5: "d", 19: "k", 1: "1"}
+SYMBOLS = {size: letter for letter, size in SIZES.items()}
 
 
 def exported(function, args, platforms, **options):
@@ -37,29 +40,33 @@ def as_cpu_program(program, platform):
 
 
 @each(MAIN + MAIN_DISTANCES + named("pdist"))
-def test_one_program_serves_every_size_and_platform(op, native, rng):
-    args = op.arguments(rng)
+@pytest.mark.halved
+@pytest.mark.every_lowering
+def test_one_program_serves_every_size_and_platform(op, native_platform, rng):
+    args, checks = op.arguments(rng), jaxops15.export_checks()
     with lowered_as("cpu"):  # As users export it, whatever is to run it.
-        program = exported(
-            derivatives(op.function),
-            args,
-            ("cpu", "cuda", "tpu"),
-            disabled_checks=jaxops15.export_checks(),
+        program = once(
+            lambda: exported(
+                derivatives(op.function), args, ("cpu", "cuda", "tpu"), disabled_checks=checks
+            )
         )
     assert f"jaxops15_{op.kernels[0]}_v" in program.mlir_module()
     program = export.deserialize(program.serialize())
-    if "emulated" in native:
+    if "emulated" in native_platform:
         program = as_cpu_program(program, "cuda")
     smaller = [a[tuple(slice(size // 2 + 1) for size in a.shape)] for a in args]
-    assert_trees_close(program.call(*smaller), jax.jit(derivatives(op.plain))(*smaller))
+    assert_trees_close(program.call(*smaller), expected_of(derivatives(op.plain), *smaller))
 
 
 @each(MAIN + MAIN_DISTANCES + named("pdist"))
+@pytest.mark.halved
 def test_a_program_for_tpu_alone_is_plain_jax(op, rng):
     args = op.arguments(rng)
     program = exported(derivatives(op.function), args, ("tpu",))
     assert "custom_call @jaxops15" not in program.mlir_module()
-    assert_trees_close(as_cpu_program(program, "tpu").call(*args), derivatives(op.plain)(*args))
+    assert_trees_close(
+        as_cpu_program(program, "tpu").call(*args), expected_of(derivatives(op.plain), *args)
+    )
 
 
 @pytest.mark.parametrize("metric", ["correlation", "hamming", "jaccard", "mahalanobis"])
@@ -86,13 +93,30 @@ def test_every_target_has_a_saved_program():
     assert {target(name) for name in cpu.handlers} <= {path.stem for path in SAVED}
 
 
-@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
-def test_a_program_that_a_release_saved_still_runs(path, native):
+@functools.cache
+def loaded(path, emulated):
+    """A saved program as a function, its arguments, and its result."""
     with np.load(path) as saved:
         program = export.deserialize(bytearray(saved["program"]))
         args = [saved[f"arr_{i}"] for i in range(len(program.in_avals))]
         expected = saved["expected"]
     assert path.name.split(".")[0] in program.mlir_module()
-    if "emulated" in native:
-        program = as_cpu_program(program, "cuda")
-    np.testing.assert_allclose(program.call(*args), expected, rtol=1e-5, atol=1e-5)
+    return jax.jit((as_cpu_program(program, "cuda") if emulated else program).call), args, expected
+
+
+def assert_still_runs(path, backend):
+    function, args, expected = loaded(path, "emulated" in backend)
+    np.testing.assert_allclose(function(*args), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
+@pytest.mark.every_lowering
+@pytest.mark.halved
+def test_a_program_that_a_release_saved_still_runs(path, native):
+    assert_still_runs(path, native)
+
+
+def test_a_new_target_gets_its_saved_program_from_the_table(tmp_path):
+    path = tmp_path / f"{target('tree_neighbours')}.npz"
+    save(named("build_tree", "radius_neighbors"), path)
+    assert_still_runs(path, "cpu")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import pathlib
 
 import jax
@@ -30,6 +31,7 @@ def test_the_saved_program_has_every_step_and_reducer():
     assert all(f"\\22{name}\\22,\\22float64" in text for name in steps.REDUCERS)
 
 
+@pytest.mark.every_lowering
 def test_a_program_that_a_release_saved_still_runs(platform):
     with np.load(SAVED) as saved:
         program = export.deserialize(bytearray(saved["program"]))
@@ -157,6 +159,7 @@ def test_malformed_steps_are_refused(changes, message):
         ({"changes": {"reducer": "smallest"}, "k": np.int64(4)}, "cannot keep 4"),
     ],
 )
+@pytest.mark.cases(emulated=math.inf, reference=1)
 def test_a_malformed_call_is_an_error(options, message, platform):
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxops15 {FORMULA}: .*{message}"):
         call(platform, **options)

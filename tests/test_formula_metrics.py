@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from pairwise import all_pairs, in_float64, rows
+from plugins.sharing import once
 from probes import against, along, assert_trees_close, kernels_in, loss_of
 from scipy.spatial import distance
 
@@ -55,6 +56,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.halved
 def test_batches_and_derivatives(name, platform, rng):
     args = rows(rng, (2, 5, 3), (19, 3), (3,))
 
@@ -91,6 +93,8 @@ def matern32(r):
 
 
 @pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.cases(emulated=1)
+@pytest.mark.halved
 def test_a_kernel_takes_every_option_of_the_built_in_ones(normalize, platform, rng):
     x, v, b, s = rows(rng, (2, 11, 3), (11, 2), (11,), (11,))
     args, where = (x, v, b, 1 + s * s, np.float32([1, 2, 0.5]), np.float32(0.6)), np.arange(11) != 4
@@ -107,10 +111,13 @@ def test_a_kernel_takes_every_option_of_the_built_in_ones(normalize, platform, r
             jax.linear_transpose(lambda v: f(x, v, *args[2:]), v)(x[..., :2]),
         )
 
-    assert_trees_close(summary(matern32), summary("matern32"))
+    assert_trees_close(
+        jax.jit(lambda: summary(matern32))(), once(jax.jit(lambda: summary("matern32")))
+    )
 
 
 @pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cityblock", "cosine", "dot"])
+@pytest.mark.halved
 def test_a_kernel_of_every_metric(metric, rng):
     x, v = rows(rng, (11, 3), (11,))
 

@@ -1,5 +1,6 @@
 """The translation of JAX's operations to steps, against JAX itself."""
 
+import functools
 import random
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from jax import lax, nn
 from jax.scipy import special
 from pairwise import dense, in_float64, rows
+from plugins.sharing import expected_of, jit_once, once
 from probes import along, assert_trees_close, kernels_in
 
 import jaxops15
@@ -156,6 +158,7 @@ def with_derivatives(reducing, f):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.halved
 def test_values_and_gradients(family, rng):
     args = rows(rng, (19, 3), (7, 3))
     ours, plain = (with_derivatives(r, FAMILIES[family]) for r in (pair_reduce, dense))
@@ -172,6 +175,7 @@ def pair_by_pair(f, x, y):
 
 
 @pytest.mark.parametrize("half", range(2))
+@pytest.mark.halved
 def test_every_operation_on_every_back_end(half, native, wide_dtype, rng):
     def of(families):
         return lambda a, b: [family(a, b) for family in [*families.values()][half::2]]
@@ -180,12 +184,15 @@ def test_every_operation_on_every_back_end(half, native, wide_dtype, rng):
     exact = FAMILIES | {"atanh": inside_one(lambda c: jnp.arcsinh(c / jnp.sqrt((1 - c) * (1 + c))))}
     args = rows(rng, (99, 3), (1, 3), dtype=wide_dtype)
     tolerance = 40 * jnp.finfo(wide_dtype).eps
-    assert_trees_close(pair_reduce(of(FAMILIES), *args), dense(of(exact), *args), tolerance)
+    expected = expected_of(functools.partial(dense, of(exact)), *args)
+    # Code is compiled for one instruction set, but the program around it serves all.
+    actual = jit_once(functools.partial(pair_reduce, of(FAMILIES)))(*args)
+    assert_trees_close(actual, expected, tolerance)
 
 
 def test_integers_are_xlas(native, rng):
     args = rows(rng, (50, 3), (9, 3))
-    assert_trees_close(pair_reduce(integers, *args), dense(integers, *args), 0)
+    assert_trees_close(pair_reduce(integers, *args), once(lambda: dense(integers, *args)), 0)
 
 
 def test_special_values_are_xlas(native):
@@ -242,9 +249,9 @@ def random_formula(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.cases(emulated=1)
+@pytest.mark.halved
 def test_random_formulas(seed, platform, rng):
-    if platform.startswith("cuda") and seed > 1:
-        pytest.skip("two are enough for the CUDA form")
     f, args = random_formula(seed), (*rows(rng, (19, 3), (27, 3)), np.float32(0.3))
 
     def summary(reducing):

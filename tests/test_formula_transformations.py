@@ -1,6 +1,7 @@
 """pair_reduce under JAX's transformations, and inside its solvers."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax.scipy.sparse import linalg
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from pairwise import dense, gaussian, in_float64, rows
+from plugins.sharing import expected_of
 from probes import against, along, assert_trees_close, kernels_in, loss_of
 
 from jaxops15 import pair_reduce
@@ -34,6 +36,8 @@ def assert_same(transform, args, reduce="sum", tolerance=2e-5):
 
 
 @pytest.mark.parametrize("reduce", ["sum", "logsumexp", "max"])
+@pytest.mark.cases(emulated=math.inf, reference=math.inf)
+@pytest.mark.every_lowering
 def test_first_derivatives_are_native(reduce, platform, args):
     def both(f):
         return lambda *args: (jax.grad(loss_of(f))(args), along(lambda a: f(*a))(args))
@@ -44,6 +48,7 @@ def test_first_derivatives_are_native(reduce, platform, args):
 
 @pytest.mark.parametrize("reduce", ["sum", "logsumexp", "min"])
 @pytest.mark.parametrize("modes", [(along, against), (against, along), (against, against)])
+@pytest.mark.halved
 def test_second_derivatives(modes, reduce, args):
     assert_same(lambda f: lambda *a: modes[0](modes[1](loss_of(f)))(a), args, reduce, 1e-4)
 
@@ -64,6 +69,7 @@ def test_a_gradient_needs_no_more_passes_than_sides(args):
 
 @pytest.mark.parametrize("axes", [(0, None, None), (None, 1, None), (None, None, 0), (1, 0, 0)])
 @pytest.mark.parametrize("reduce", ["sum", "logsumexp", "max"])
+@pytest.mark.halved
 def test_vmap_outside_and_inside_grad(axes, reduce, platform, args):
     stacked = [
         a if axis is None else np.stack([a, a * 0.9, a + 0.2], axis)
@@ -76,8 +82,8 @@ def test_vmap_outside_and_inside_grad(axes, reduce, platform, args):
 
     with jax.enable_x64(True):
         stacked = [np.float64(a) for a in stacked]
-        ours, plain = (jax.jit(both(model(r, reduce)))(*stacked) for r in (pair_reduce, dense))
-        assert_trees_close(ours, plain, 1e-12)
+        ours, plain = (both(model(reducing, reduce)) for reducing in (pair_reduce, dense))
+        assert_trees_close(jax.jit(ours)(*stacked), expected_of(plain, *stacked), 1e-12)
 
 
 def test_a_batch_that_f_does_not_read(platform, args):
@@ -111,6 +117,7 @@ def test_in_a_scan_with_a_checkpoint(platform, args):
 
 
 @pytest.mark.parametrize("solver", [linalg.cg, linalg.gmres, linalg.bicgstab])
+@pytest.mark.halved
 def test_in_a_solver(solver, rng):
     x, b = rows(rng, (12, 2), (12,))
 
@@ -180,6 +187,8 @@ def on_cpu(platform):
 
 @pytest.mark.parametrize("reduce", ["sum", "logsumexp", "min"])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.halved
+@pytest.mark.every_lowering
 def test_the_rows_of_x_stay_on_their_devices(kind, reduce, on_cpu, args):
     mesh = jax.make_mesh((4,), ("rows",), (kind,))
     ours = model(pair_reduce, reduce)
@@ -195,6 +204,7 @@ def test_the_rows_of_x_stay_on_their_devices(kind, reduce, on_cpu, args):
 
 
 @pytest.mark.parametrize("reduce", ["sum", "max"])
+@pytest.mark.halved
 def test_rows_of_both_sides_may_be_split(reduce, args):
     mesh = jax.make_mesh((4,), ("rows",), (AxisType.Explicit,))
     x = args[0]
@@ -209,6 +219,8 @@ def test_rows_of_both_sides_may_be_split(reduce, args):
 
 
 @pytest.mark.parametrize("reduce", ["sum", "logsumexp", "min"])
+@pytest.mark.cases(emulated=1)
+@pytest.mark.halved
 def test_inside_shard_map(reduce, on_cpu, args):
     mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
 

@@ -81,6 +81,7 @@ MALFORMED = [
 
 
 @pytest.mark.parametrize(("kernel", "operands", "results", "attributes", "message"), MALFORMED)
+@pytest.mark.arithmetic
 def test_a_malformed_call_is_an_error(kernel, operands, results, attributes, message, native):
     name = emulated_target(kernel) if "emulated" in native else target(kernel)
     scratch = [of("uint8", 64)] * native.startswith("cuda")
@@ -117,6 +118,7 @@ def test_a_failed_allocation_is_an_error_and_the_process_lives_on():
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs processor affinity")
+@pytest.mark.arithmetic
 def test_the_bits_do_not_depend_on_the_number_of_threads():
     source = """
         import hashlib, os, sys

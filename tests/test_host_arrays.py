@@ -10,64 +10,58 @@ import numpy as np
 import pandas
 import pytest
 from probes import assert_trees_close
-from table import DISTANCES, MAIN, each
+from table import PUBLIC, each, named
 
 import jaxops15
 
 POINTS = np.array([[0, 0], [3, 4], [1, 7]], "float32")
 DOUBLE = jaxops15.elementwise(["x"], "return 2 * x;")
 
-# Each public function, on one matrix.
-CALLS = {
-    **{
-        name: getattr(jaxops15, name)
-        for name in "atanh reciprocal pdist sort argsort argmax argmin cumsum mean_var".split()  # noqa: SIM905
-    },
-    "addcmul": lambda a: jaxops15.addcmul(1, 2, 3, value=a),
-    "bce": lambda a: jaxops15.binary_cross_entropy_with_logits(POINTS, 1, weight=a),
-    "cdist": lambda a: jaxops15.cdist(POINTS, x2=a),
-    "weights": lambda a: jaxops15.cdist(POINTS, POINTS, w=a),
-    "paired_distances": lambda a: jaxops15.paired_distances(a, POINTS[:1]),
-    "squareform": lambda a: jaxops15.squareform(a.T),
-    "knn": lambda a: jaxops15.knn(POINTS, a, 2),
-    "kernel_logsumexp": lambda a: jaxops15.kernel_logsumexp(a, POINTS, metric="dot"),
-    "kernel_matmul": lambda a: jaxops15.kernel_matmul(POINTS, POINTS, a, metric="dot"),
-    "sort_key_val": lambda a: jaxops15.sort_key_val(POINTS, a),
-    "top_k": lambda a: jaxops15.top_k(a, 1),
-    "elementwise": DOUBLE,
-}
-each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-
-
-@each_call
-@pytest.mark.parametrize(
-    "convert",
-    [lambda a: a.astype(">f4"), pandas.DataFrame, np.ma.masked_invalid],
-    ids=["big-endian", "frame", "nothing masked"],
+each_argument = pytest.mark.parametrize(
+    ("op", "position"),
+    [
+        pytest.param(op, i, id=f"{op.name}-{name}")
+        for op in PUBLIC + named("correlation")
+        for i, name in enumerate(op.ranges)
+    ],
 )
-def test_other_kinds_of_array_give_the_same(call, convert):
-    expected = call(POINTS)  # From here on, jit's cache answers for this shape.
-    jax.tree.map(np.testing.assert_array_equal, call(convert(POINTS)), expected)
 
 
-@each(MAIN + DISTANCES)
-def test_every_argument_may_be_big_endian(op, rng):
+@pytest.fixture
+def converting(op, position, rng):
+    """Calls the op with a function of one of its arguments in that argument's place."""
+    args = jax.device_get(op.arguments(rng))
+    op.call(*args)  # From here on, jit's cache answers for these shapes.
+    return lambda convert: op.call(*args[:position], convert(args[position]), *args[position + 1 :])
+
+
+def in_pandas(a):
+    return [np.asarray, pandas.Series, pandas.DataFrame][a.ndim](a)
+
+
+@each_argument
+@pytest.mark.halved
+def test_other_kinds_of_array_give_the_same(converting):
+    for convert in (lambda a: a.astype(">f4"), in_pandas, np.ma.masked_invalid):
+        jax.tree.map(np.testing.assert_array_equal, converting(convert), converting(np.asarray))
+
+
+@each(PUBLIC)
+def test_all_arguments_may_be_big_endian(op, rng):
     args = op.arguments(rng)
-    if op.name != "mahalanobis":  # Its row of the table computes in jax.numpy.
-        assert_trees_close(op.function(*(np.array(a, ">f4") for a in args)), op.function(*args), 0)
+    assert_trees_close(op.call(*(np.array(a, ">f4") for a in args)), op.call(*args), 0)
 
 
-@each_call
-def test_a_mask_is_never_ignored(call):
-    call(POINTS)
+@each_argument
+def test_a_mask_is_never_ignored(converting):
     with pytest.raises(TypeError, match=r"is a masked array.*where="):
-        call(np.ma.masked_equal(POINTS, 3))
+        converting(lambda a: np.ma.masked_equal(a, a.max()))
 
 
-@each_call
-def test_integers_never_wrap_around(call):
+@each_argument
+def test_integers_never_wrap_around(converting):
     with pytest.raises(ValueError, match=r"holds 1700000000007.*int32.*jax_enable_x64"):
-        call(POINTS.astype("int64") + 1_700_000_000_000)
+        converting(lambda a: np.full(a.shape, 1_700_000_000_007))
 
 
 def test_integers_that_fit_need_no_x64_and_others_are_right_with_it():

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from plugins.sharing import expected_of, jit_once
 from probes import along, assert_trees_close
 
 import jaxops15
+from jaxops15._core.native import instruction_set
 
 INF, NAN = np.inf, np.nan
 
@@ -82,11 +84,14 @@ def each(cases):
 
 
 @each(CASES)
+@pytest.mark.cases(reference=7)
+@pytest.mark.halved
 def test_values_and_gradients(function, options, backend, rng):
     assert_as_in_float64(function, sample(rng), **options)
 
 
 @each([*CASES[:4], CASES[-1]])
+@pytest.mark.halved
 def test_weights_of_features(function, options, backend, rng):
     assert_as_in_float64(function, sample(rng, weighted=True), **options)
 
@@ -96,6 +101,7 @@ def test_weights_of_features(function, options, backend, rng):
 @pytest.mark.parametrize(
     "shape", [(1, 3000, 3, 1), (1500, 2, 2, 2), (150, 260, 19, 21), (70, 110, 140, 5)], ids=str
 )
+@pytest.mark.halved
 def test_shapes_across_the_edges_of_tiles(function, options, shape, native, rng):
     assert_as_in_float64(function, sample(rng, *shape), **options)
 
@@ -138,7 +144,8 @@ def test_a_late_point_may_outweigh_all_before_it(function, options, native, rng)
 
 
 @each(REDUCTIONS)
-def test_each_argument_may_have_batch_dimensions(function, options, backend, rng):
+@pytest.mark.halved
+def test_each_argument_may_have_batch_dimensions(function, options, platform, rng):
     x, y, log_weights, _, v = sample(rng)
     args = [
         jnp.stack([x, 2 * x, -x])[:, None],
@@ -166,6 +173,7 @@ def test_a_vector_of_values_gives_a_vector(rng):
 
 
 @pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "dot"])
+@pytest.mark.halved
 def test_weights_sum_to_one_at_a_huge_scale(metric, backend, rng):
     x, y, log_weights, _, v = sample(rng, 70, 300, 20)
     y = y.at[150:].set(y[:150])  # Each maximum is attained twice.
@@ -188,6 +196,8 @@ def test_a_single_term_is_itself(backend):
 
 
 @each([*REDUCTIONS, CASES[3]])
+@pytest.mark.cases(emulated=2, reference=1)
+@pytest.mark.halved
 def test_absent_points_and_masked_queries_add_nothing(function, options, backend, rng):
     x, y, log_weights, scale, v = clean = sample(rng)
     junk = np.array([[NAN], [INF], [0]])
@@ -206,14 +216,15 @@ def test_absent_points_and_masked_queries_add_nothing(function, options, backend
         x, y, log_weights, scale, v = args
         return plain(function, x[:6], y[:15], log_weights[:15], scale, v[:15], **options).sum()
 
-    def results(f, args):
-        return jax.jit(lambda a: (jax.value_and_grad(f)(a), along(jax.grad(f))(a)))(args)
+    def results(f):
+        return lambda a: (jax.value_and_grad(f)(a), along(jax.grad(f))(a))
 
-    assert_trees_close(results(masked, padded), results(cut, clean))
+    assert_trees_close(jit_once(results(masked))(padded), expected_of(results(cut), clean))
 
 
 @each(REDUCTIONS)
 @pytest.mark.parametrize("m", [0, 3])
+@pytest.mark.halved
 def test_without_points_there_is_no_gradient(function, options, m, backend, rng):
     args = sample(rng, m=m)
     args[0], args[2] = args[0].at[0].set(NAN), jnp.full(m, -INF)
@@ -237,6 +248,7 @@ def test_nan_spreads_to_its_own_row_and_infinite_distances_add_nothing(
 
 
 @pytest.mark.parametrize(("kernel", "curvature"), [("matern32", -3), ("matern52", -5 / 3)])
+@pytest.mark.halved
 def test_matern_kernels_are_smooth_at_coincident_points(kernel, curvature, backend):
     def value(x):
         return jaxops15.kernel_matmul(
@@ -250,11 +262,11 @@ def test_matern_kernels_are_smooth_at_coincident_points(kernel, curvature, backe
 
 
 @each([CASES[0], CASES[-1]])
-def test_derivatives_of_200_000_points_take_under_a_gibibyte(function, options, backend):
+def test_derivatives_of_200_000_points_take_under_a_gibibyte(function, options, platform):
     shapes = (200_000, 16), (200_000, 16), (200_000,), (), (200_000, 4)
     args = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
     gradient = jax.grad(lambda args: function(*args, **options).sum())
-    for derivative in [gradient] + [along(gradient)] * (backend == "baseline"):
+    for derivative in [gradient] + [along(gradient)] * (platform == instruction_set):
         assert (
             jax.jit(derivative).lower(args).compile().memory_analysis().temp_size_in_bytes < 2**30
         )

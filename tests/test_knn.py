@@ -40,6 +40,7 @@ def assert_found(found, distances, indices):
         (5, 4, 0, 3),
     ],
 )
+@pytest.mark.halved
 def test_ties_go_to_the_lower_index(n, m, d, k, wide_dtype, native, rng):
     # Small integers have exact sums, and many ties.
     x, y = (rng.integers(0, 5, (rows, d)).astype(wide_dtype) for rows in (n, m))

@@ -34,6 +34,7 @@ POINTS = {
 
 @pytest.mark.parametrize("device", [instruction_set, "cuda"])
 @pytest.mark.parametrize("kind", POINTS)
+@pytest.mark.halved
 def test_distances_and_gradients(kind, device, rng):
     x, y = np.split(POINTS[kind](rng, 2 * ROWS, FEATURES).astype("float32"), 2)
     # Only a few rows have a cotangent, so that the exact gradients are quick to find.

@@ -8,6 +8,8 @@ import tomllib
 
 import pytest
 
+pytestmark = pytest.mark.tooling
+
 ROOT = pathlib.Path(__file__).parent.parent
 # Each folder, and those below it that it may include.
 BELOW = {

@@ -166,6 +166,7 @@ def test_every_handler_has_a_kernel():
 
 
 @each(HANDLERS)
+@pytest.mark.halved
 def test_a_mistake_is_refused(handler):
     call = handler.valid_call()
     for mistake in handler.rng.permutation([*mistakes(call, handler.rng)])[:ROUNDS]:
@@ -174,6 +175,7 @@ def test_a_mistake_is_refused(handler):
 
 
 @each(HANDLERS)
+@pytest.mark.halved
 def test_any_call_is_run_or_refused_and_does_no_harm(handler):
     valid = handler.valid_call()
     arguments = valid.arguments(handler.rng)
@@ -208,6 +210,7 @@ def test_any_call_of_a_users_kernel_is_run_or_refused(backend):
 
 
 @each([(name, backend) for name, backend in HANDLERS if backend.startswith("cuda")])
+@pytest.mark.halved
 def test_any_amount_of_scratch_will_do(handler):
     kernel = handler.kernel
     if kernel.signature.results == [""]:

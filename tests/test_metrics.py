@@ -1,6 +1,7 @@
 """Each metric and its parameter: SciPy's values, our bounds, derivatives and odd rows."""
 
 import functools
+import math
 
 import exact
 import formulas
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import scipy.spatial.distance as scipy_distance
 from formulas import BOOLEAN, CONTINUOUS, COUNTING, WEIGHTED
+from plugins.sharing import expected_of, once
 from probes import along, assert_trees_close, kernels_in, loss_of
 
 import jaxops15
@@ -39,7 +41,11 @@ def sample(metric, parameter, rng, n=7, m=19, d=21, dtype="float32"):
 
 def assert_within_bound(actual, x, y, **options):
     """The bounds of docs/metrics.md."""
-    metric, distances = options["metric"], formulas.widened(formulas.cdist)
+    metric = options["metric"]
+
+    def distances(*args, **options):
+        return once(lambda: formulas.widened(formulas.cdist)(*args, **options))
+
     expected = distances(x, y, **options)
     scale = expected
     if metric == "dot":
@@ -63,6 +69,7 @@ def test_the_names_are_scipys_and_dot():
 
 
 @each_case
+@pytest.mark.cases(reference=math.inf)
 def test_values_are_scipys(metric, parameter, backend, rng):
     x, y, value = sample(metric, parameter, rng)
     options = options_of(metric, parameter, np.asarray(value))
@@ -74,6 +81,7 @@ def test_values_are_scipys(metric, parameter, backend, rng):
 
 @each_case
 @pytest.mark.arithmetic
+@pytest.mark.halved
 def test_bounds_for_close_far_tiny_huge_and_equal_rows(metric, parameter, wide_dtype, native, rng):
     x, y, value = sample(metric, parameter, rng, 13, 37, 150, wide_dtype)
     options = options_of(metric, parameter, value)
@@ -93,6 +101,7 @@ def test_bounds_for_close_far_tiny_huge_and_equal_rows(metric, parameter, wide_d
 
 @pytest.mark.parametrize("metric", ["cosine", "correlation", "jensenshannon", "mahalanobis"])
 @pytest.mark.parametrize("d", [3, 1100])
+@pytest.mark.halved
 def test_equal_rows_give_zero_in_arrays_of_any_two_shapes(metric, d, native, rng):
     d = min(d, 70) if metric == "mahalanobis" else d
     y = rng.uniform(1, 2, (90, d)).astype("float32")
@@ -118,17 +127,22 @@ def derivatives_of(function, metric, parameter, order):
 
 
 @each_case
+@pytest.mark.cases(reference=math.inf)
+@pytest.mark.halved
 def test_first_derivatives_in_both_modes(metric, parameter, backend, rng):
     args = sample(metric, parameter, rng)
     actual = derivatives_of(jaxops15.cdist, metric, parameter, 1)(args)
     with jax.enable_x64():
-        expected = derivatives_of(formulas.cdist, metric, parameter, 1)([*map(np.float64, args)])
+        expected = expected_of(
+            derivatives_of(formulas.cdist, metric, parameter, 1), [*map(np.float64, args)]
+        )
     assert_trees_close(
         actual, jax.tree.map(np.float32, expected), 1e-4 if metric == "sqeuclidean" else 2e-5
     )
 
 
 @each_case
+@pytest.mark.halved
 def test_second_derivatives(metric, parameter, rng):
     with jax.enable_x64():
         args = sample(metric, parameter, rng, 3, 4, 5, "float64")
@@ -147,6 +161,8 @@ def masked_gradients(metric, parameter):
 
 
 @each_case
+@pytest.mark.cases(reference=6)
+@pytest.mark.halved
 def test_masked_rows_of_nan_infinity_and_zero_add_nothing(metric, parameter, backend, rng):
     x, y, value = sample(metric, parameter, rng)
     if (metric, backend) != ("mahalanobis", "reference"):  # XLA's products depend on the shapes.
@@ -210,6 +226,7 @@ def test_a_small_angle_has_its_cosine_distance(backend):
 @pytest.mark.parametrize(
     "metric", ["braycurtis", "canberra", "correlation", "cosine", "jensenshannon"]
 )
+@pytest.mark.cases(reference=math.inf)
 def test_a_zero_row_affects_only_its_own_pairs(metric, backend):
     x = np.array([[0, 0, 0], [1, 0, 2], [3, 1, 1]], "float32")
     result = jaxops15.cdist(x, x, metric=metric)
@@ -240,6 +257,7 @@ def test_a_probability_of_zero_has_a_finite_gradient(backend):
 
 
 @pytest.mark.parametrize("metric", [*COUNTING, "braycurtis", "correlation", "cosine"])
+@pytest.mark.halved
 def test_masked_pairs_of_zero_rows_or_weights_add_nothing_for_the_weights(metric):
     x, w = jnp.array([[1.0, 1, 0, 0], [0, 1, 1, 0], [0] * 4, [0] * 4]), jnp.arange(1.0, 5)
 
@@ -257,6 +275,8 @@ def test_masked_pairs_of_zero_rows_or_weights_add_nothing_for_the_weights(metric
 
 @pytest.mark.parametrize("metric", COUNTING)
 @pytest.mark.parametrize("weighted", [False, True], ids=["packed", "weighted"])
+@pytest.mark.cases(reference=12)
+@pytest.mark.halved
 def test_counting_metrics_are_scipys(metric, weighted, wide_dtype, backend, rng):
     x, y = (rng.random((n, 131)) < rng.random((n, 1)) for n in (9, 21))
     x[:2] = y[:2] = [[False], [True]]
@@ -279,6 +299,7 @@ def test_unweighted_booleans_are_packed(metric):
 
 
 @pytest.mark.parametrize("w", [None, np.array([0, 2, 1, 1.0])], ids=["plain", "weighted"])
+@pytest.mark.halved
 def test_nan_is_true_and_unequal_to_itself(w, backend):
     x = np.array([[0, -0.0, 0, 0], [np.nan, 0, 1, np.nan], [2, 0, 0.5, np.inf], [0, 1, 1, np.inf]])
     for metric in ("hamming", "jaccard"):
@@ -315,6 +336,7 @@ def test_integers_are_compared_before_any_cast(kind, backend):
     ids=["cdist", "pdist", "knn"],
 )
 @pytest.mark.parametrize("metric", ["hamming", "jaccard"])
+@pytest.mark.halved
 def test_counts_are_differentiable_in_their_weights(function, metric):
     x, y = jnp.array([[1.0, 0, 1], [1, 1, 0]]), jnp.array([[1.0, 1, 0]])
 
@@ -329,6 +351,7 @@ def test_counts_are_differentiable_in_their_weights(function, metric):
 
 
 @pytest.mark.parametrize("metric", NAMES)
+@pytest.mark.halved
 def test_empty_dimensions_and_strict_promotion(metric):
     x = jnp.arange(1.0, 13).reshape(6, 2) ** 2
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):

@@ -34,6 +34,7 @@ def strict():
     ],
     ids=["x64", "strict", "debug_nans", "disable_jit", "checking_leaks", "enable_checks"],
 )
+@pytest.mark.halved
 def test_a_mode_changes_no_result(op, mode, rng):
     def derivatives(f):
         return along(jax.value_and_grad(loss_of(f)))(args), f(*args)
@@ -72,7 +73,7 @@ def test_eval_shape(op, rng):
 
 
 @each(MAIN)
-def test_donation(op, backend, rng):
+def test_donation(op, platform, rng):
     def step(*args):
         gradients = jax.grad(scalar(op.function), op.argnums)(*args)
         return gradients, op.function(*args)

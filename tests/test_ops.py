@@ -1,20 +1,33 @@
 """Values, dtypes, gradients, vmap and errors, for each row of the table."""
 
 import functools
+import math
 
 import exact
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import rows
 import scipy.spatial.distance
 from probes import assert_trees_close, kernels_in
-from table import DISTANCES, ERRORS, MAIN, OPS, bce, each
+from table import (
+    DISTANCES,
+    FORMULAS,
+    MAIN,
+    OPS,
+    PUBLIC,
+    ROWS,
+    SPACE,
+    bce,
+    each,
+    named,
+    targets_of,
+    with_derivatives,
+)
 
 import jaxops15
 from jaxops15._core.kernel import KERNELS
-from jaxops15._core.native import cpu
+from jaxops15._core.native import CUSTOM, FORMULA, cpu, target
 
 
 @functools.cache
@@ -31,12 +44,14 @@ def test_values(op, dtype, native, rng):
 
 
 @each(OPS)
+@pytest.mark.cases(reference=math.inf)
 def test_values_on_every_platform(op, backend, rng):
     args = op.arguments(rng)
     assert_trees_close(op.function(*args), op.exact(*args).astype("float32"), 1e-6)
 
 
 @each(OPS)
+@pytest.mark.cases(emulated=34, reference=17)
 def test_gradients(op, dtype, backend, rng):
     args = op.arguments(rng, dtype)
     g = jnp.asarray(rng.uniform(0.5, 1, np.shape(op.exact(*args))), dtype)
@@ -52,31 +67,37 @@ def test_gradients(op, dtype, backend, rng):
 
 
 @each(OPS)
-def test_the_kernels_run_and_only_those_asked_for(op, backend, rng):
+@pytest.mark.cases(emulated=5)
+@pytest.mark.halved
+def test_the_kernels_run_and_only_those_asked_for(op, platform, rng):
     args = op.arguments(rng)
-    if backend == "reference":
+    if platform == "reference":
         assert kernels_in(op.function, *args) == []
         return
     assert kernels_in(op.function, *args) == [op.kernels[0]]
-    if backend in ("baseline", "cuda-emulated", "cuda"):  # The others run the same programs.
-        for i in op.argnums:
-            found = kernels_in(jax.grad(lambda *a: op.function(*a).sum(), i), *args)
-            assert [k for k in found if k != "cdist"] == [op.kernels[1 + i]]
+    for i in op.argnums:
+        found = kernels_in(jax.grad(lambda *a: op.function(*a).sum(), i), *args)
+        assert [k for k in found if k != "cdist"] == [op.kernels[1 + i]]
 
 
 @each(DISTANCES)
-def test_the_kernels_of_distances_run(op, backend, rng):
+@pytest.mark.halved
+def test_the_kernels_of_distances_run(op, platform, rng):
     everything = jax.value_and_grad(lambda *a: op.function(*a).sum(), op.argnums)
     found = kernels_in(everything, *op.arguments(rng))
-    assert set(found) == (set() if backend == "reference" else set(op.kernels))
+    assert set(found) == (set() if platform == "reference" else set(op.kernels))
+
+
+@each(ROWS + FORMULAS + SPACE)
+@pytest.mark.halved
+def test_values_and_gradients_are_those_of_plain_jax(op, rng):
+    args = op.arguments(rng)
+    assert_trees_close(*(jax.jit(with_derivatives(f, 1))(*args) for f in (op.function, op.plain)))
 
 
 def test_the_table_and_the_modules_have_every_kernel():
-    covered = {k for op in OPS + DISTANCES for k in op.kernels} | set(rows.KERNELS)
-    covered |= {"cdist_jvp_x1", "cdist_jvp_x2", "to_condensed"}
-    covered |= {f"kernel_sum_{end}" for end in ("vjp_v", "jvp", "hvp_x", "hvp_y")}
-    covered |= {"tree", "tree_neighbours", "tree_pairs", "select_ranks", "searchsorted"}
-    assert covered == {name.removesuffix("_v2") for name in KERNELS}
+    reached = set().union(*(targets_of(op.name) for op in PUBLIC + named("bce-none")))
+    assert reached == {target(name) for name in [*KERNELS, CUSTOM, FORMULA]}
     assert set(KERNELS) <= set(cpu.handlers)
 
 
@@ -87,7 +108,8 @@ def test_the_instruction_set_is_the_one_that_was_asked_for(native):
 
 
 @each(MAIN)
-def test_jit_grad_and_vmap_nest_in_any_order(op, backend, rng):
+@pytest.mark.halved
+def test_jit_grad_and_vmap_nest_in_any_order(op, platform, rng):
     args = op.arguments(rng, batch=(3,))
 
     def orders(f):
@@ -114,7 +136,8 @@ def test_numpy_arrays_in_any_memory_order(op, rng):
 
 
 @each(OPS)
-def test_empty_batches(op, backend, rng):
+@pytest.mark.halved
+def test_empty_batches(op, platform, rng):
     args = op.arguments(rng)
     axes = (0, *[None] * (len(args) - 1))
     args = (args[0][None][:0], *args[1:])
@@ -125,12 +148,6 @@ def test_empty_batches(op, backend, rng):
     assert len(result) == 0
     for gradient, a in zip(gradients, args, strict=True):
         np.testing.assert_array_equal(gradient, np.zeros_like(a), strict=True)
-
-
-@pytest.mark.parametrize(("call", "error", "message"), ERRORS, ids=[e[2][:32] for e in ERRORS])
-def test_errors_are_raised_while_tracing(call, error, message):
-    with pytest.raises(error, match=message):
-        jax.eval_shape(call)
 
 
 SAMPLES = [
@@ -201,6 +218,7 @@ def test_a_new_value_compiles_nothing():
 @pytest.mark.parametrize(
     "metric", ["euclidean", "sqeuclidean", "cityblock", "chebyshev", "minkowski"]
 )
+@pytest.mark.cases(reference=math.inf)
 def test_metrics_are_scipys(metric, backend, rng):
     x, y = rng.normal(size=(2, 9, 6)).astype("float32")
     order = {"p": 2.5} if metric == "minkowski" else {}

@@ -1,5 +1,6 @@
 """pair_reduce: its reductions, masks, types and errors. A fallback's warning fails any test."""
 
+import math
 import re
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from pairwise import REDUCTIONS, all_pairs, dense, gaussian, in_float64, pull, rows
+from plugins.sharing import expected_of, jit_once
 from probes import assert_trees_close, kernels_in
 from processes import run_code
 
@@ -23,20 +25,25 @@ def product(a, b):
 
 
 @pytest.mark.parametrize("reduce", ["sum", "logsumexp", "min", "argmin"])
+@pytest.mark.cases(reference=math.inf)
+@pytest.mark.every_lowering
 def test_every_shape_of_the_work(reduce, backend, rng):
     for n, m in (1, 1), (3, 2100), (70, 131):
         x, y = rows(rng, (n, 3), (m, 3))
-        ours = jax.jit(lambda x, y: pair_reduce(two_values, x, y, reduce))
-        assert_trees_close(ours(x, y), dense(two_values, x, y, reduce), 2e-6)
+        ours = jit_once(lambda x, y: pair_reduce(two_values, x, y, reduce))
+        assert_trees_close(
+            ours(x, y), expected_of(lambda *a: dense(two_values, *a, reduce), x, y), 2e-6
+        )
     assert kernels_in(ours, x, y) == ["pair_formula"] * (backend != "reference")
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.halved
 def test_float64(reduce, platform, rng):
     with jax.enable_x64(True):
         x, y = rows(rng, (21, 3), (150, 3), dtype="float64")
         ours = pair_reduce(two_values, x, y, reduce)
-        assert_trees_close(ours, dense(two_values, x, y, reduce), 4e-15)
+        assert_trees_close(ours, expected_of(lambda *a: dense(two_values, *a, reduce), x, y), 4e-15)
 
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
@@ -47,6 +54,7 @@ def test_half_types_round_once(half, rng):
     assert_trees_close(pair_reduce(two_values, x, y), expected, 0)
 
 
+@pytest.mark.arithmetic
 def test_a_long_sum_stays_accurate(backend):
     # Plain JAX takes a prime number of rows one at a time.
     m = 30_011 if backend == "reference" or "emulated" in backend else 3_000_000
@@ -82,6 +90,8 @@ def test_logsumexp_of_extremes(platform):
 
 
 @pytest.mark.parametrize("reduce", ["sum", "logsumexp", "max", "argmax"])
+@pytest.mark.cases(emulated=math.inf, reference=math.inf)
+@pytest.mark.halved
 def test_no_pairs(reduce, platform):
     x = np.ones(3, "float32")
     nothing = {"sum": 0, "logsumexp": -np.inf, "max": -np.inf}
@@ -100,6 +110,8 @@ def test_no_values():
 
 
 @pytest.mark.parametrize("reduce", ["sum", "logsumexp", "min"])
+@pytest.mark.cases(emulated=1)
+@pytest.mark.halved
 def test_a_pair_that_is_left_out_adds_to_no_derivative(reduce, platform, rng):
     (x,), where = rows(rng, (12, 3)), np.arange(12) % 4 > 0
     spoilt = np.where(where[:, None], x, np.nan)
@@ -118,7 +130,9 @@ def test_a_pair_that_is_left_out_adds_to_no_derivative(reduce, platform, rng):
         gradient = jax.grad(lambda x, y: jnp.sin(f(x, y)).sum(), (0, 1))
         return f(x, y), jax.jvp(gradient, (x, y), (x[::-1], x * 2))
 
-    assert_trees_close(summary(ours, spoilt), summary(plain, x), 1e-4)
+    assert_trees_close(
+        jax.jit(lambda: summary(ours, spoilt))(), expected_of(lambda: summary(plain, x)), 1e-4
+    )
 
 
 def test_a_row_whose_cotangent_is_zero_may_hold_nan(platform, rng):
@@ -173,6 +187,7 @@ def test_long_rows_and_a_network(platform, rng):
     assert_trees_close(summary(pair_reduce)(*arguments), in_float64(summary(dense), *arguments))
 
 
+@pytest.mark.arithmetic
 def test_the_same_bits_on_any_number_of_threads():
     source = """
         import os, sys

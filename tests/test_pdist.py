@@ -30,6 +30,8 @@ def test_pdist_is_the_upper_triangle(shape, p, native, rng):
 
 
 @pytest.mark.parametrize("metric", NAMES)
+@pytest.mark.cases(emulated=8, reference=3)
+@pytest.mark.halved
 def test_every_metric_works_in_every_function(metric, backend, rng):
     x = np.float32(rng.integers(0, 4, (2, 12, 9)) + (metric == "jensenshannon"))
     options = {"seuclidean": {"V": np.arange(1, 10)}, "mahalanobis": {"VI": np.eye(9) + 1}}.get(
@@ -47,6 +49,7 @@ def test_every_metric_works_in_every_function(metric, backend, rng):
 
 
 @pytest.mark.parametrize("metric", ["chebyshev", "braycurtis", "dot"])
+@pytest.mark.halved
 def test_gradients_that_need_more_than_a_slope(metric, backend, rng):
     x, y = np.float32(rng.normal(size=(2, 9, 20)))
     for ours, plain, args in (
@@ -112,6 +115,8 @@ def test_squareform_is_differentiable_in_both_directions(backend):
     ],
     ids=str,
 )
+@pytest.mark.cases(emulated=8)
+@pytest.mark.halved
 def test_paired_rows_broadcast(first, second, dtype, native, rng):
     x, y = (jnp.asarray(rng.normal(size=shape), dtype) for shape in (first, second))
     result, pullback = jax.vjp(jaxops15.paired_distances, x, y)

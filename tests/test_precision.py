@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from formulas import BOOLEAN, WEIGHTED
-from table import DISTANCES, MAIN
+from table import DISTANCES, PUBLIC
 
 import jaxops15
 from jaxops15._pairs.catalog import NAMES
@@ -22,15 +22,9 @@ def with_metric(function, metric, parameter=None):
     return call, ROWS, *{None: [], "VI": [(3, 3)]}.get(parameter, [WEIGHTS])
 
 
-def ordered(a):
-    sorts = jaxops15.sort(a), *jaxops15.sort_key_val(a, a), jaxops15.top_k(a, 2)[0]
-    indices = jaxops15.argsort(a), jaxops15.argmax(a), jaxops15.argmin(a)
-    return *sorts, *indices, jaxops15.cumsum(a), *jaxops15.mean_var(a)
-
-
 # A function, and the shapes of its arguments.
 CASES = {
-    **{op.name: (op.function, *(r[0] for r in op.ranges.values())) for op in MAIN + DISTANCES},
+    **{op.name: (op.function, *op.shapes()) for op in PUBLIC + DISTANCES},
     **{
         name: with_metric(jaxops15.pdist, name, "w" if name in [*WEIGHTED, *BOOLEAN] else None)
         for name in NAMES
@@ -39,8 +33,7 @@ CASES = {
     "V": with_metric(lambda x, **k: jaxops15.knn(x, x, 2, **k), "seuclidean", "V"),
     "VI": with_metric(lambda x, **k: jaxops15.knn(x, x, 2, **k), "mahalanobis", "VI"),
     "kernel_matmul-dot": with_metric(lambda x, **k: jaxops15.kernel_matmul(x, x, x, **k), "dot"),
-    "squareform": (jaxops15.squareform, (6,)),
-    "ordered": (ordered, ROWS),
+    "to a matrix": (jaxops15.squareform, (6,)),
 }
 
 
@@ -72,6 +65,7 @@ def careless_products(function, *shapes):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.halved
 def test_no_product_has_the_default_precision(name):
     assert careless_products(*CASES[name]) == []
 

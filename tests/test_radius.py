@@ -1,5 +1,7 @@
 """radius_neighbors and radius_pairs."""
 
+import math
+
 import ase.build
 import ase.neighborlist
 import jax
@@ -33,6 +35,7 @@ def test_the_kernels_run(native):
 
 @pytest.mark.parametrize("name", BOXES)
 @pytest.mark.parametrize("k", [6, 300])
+@pytest.mark.halved
 def test_neighbours_are_every_image_within_the_radius_nearest_first(backend, rng, name, k):
     box, periodic, radius = BOXES[name]
     x = on_a_grid(rng, 21, 3, low=-1, high=1)
@@ -51,6 +54,8 @@ def test_neighbours_are_every_image_within_the_radius_nearest_first(backend, rng
 
 @pytest.mark.parametrize("name", BOXES)
 @pytest.mark.parametrize("half", [False, True])
+@pytest.mark.cases(emulated=4)
+@pytest.mark.halved
 def test_pairs_are_in_order_and_cut_at_the_capacity(backend, rng, name, half):
     box, periodic, radius = BOXES[name]
     x = on_a_grid(rng, 21, 3, low=-1, high=1)
@@ -89,6 +94,7 @@ def test_crystals_and_slabs_agree_with_ase(wide_dtype, name):
 
 @pytest.mark.parametrize("p", [1, 2, np.inf])
 @pytest.mark.parametrize("box", [None, 1.0])
+@pytest.mark.arithmetic
 def test_counts_agree_with_scipy(rng, p, box):
     with jax.enable_x64(True):
         queries, points = rng.uniform(size=(3000, 3)), rng.uniform(size=(20_000, 3))
@@ -100,6 +106,7 @@ def test_counts_agree_with_scipy(rng, p, box):
         assert_equal(found.counts, expected)
 
 
+@pytest.mark.arithmetic
 def test_a_long_list_agrees_with_scipy(rng):
     with jax.enable_x64(True):
         x = rng.uniform(size=(20_000, 2))
@@ -111,6 +118,7 @@ def test_a_long_list_agrees_with_scipy(rng):
 @pytest.mark.parametrize(
     "metric", ["euclidean", "cosine", "canberra", lambda a, b: jnp.sqrt(((a - b) ** 2).sum())]
 )
+@pytest.mark.halved
 def test_any_metric_goes_by_brute_force(platform, rng, metric):
     x, where = rng.normal(size=(30, 12)).astype("float32"), np.arange(30) % 4 > 0
     every = distance.cdist(x, x, "euclidean" if callable(metric) else metric)
@@ -126,6 +134,8 @@ def test_any_metric_goes_by_brute_force(platform, rng, metric):
 
 
 @pytest.mark.parametrize("box", [None, 1.0])
+@pytest.mark.every_lowering
+@pytest.mark.halved
 def test_masked_and_spoilt_points_disturb_no_other(platform, rng, box):
     x, where = on_a_grid(rng, 40, 2), np.arange(40) != 7
     x[3, 0], x[11, 1], x[20] = np.nan, np.inf, 1e30
@@ -164,29 +174,33 @@ def test_empty_arrays(platform, n, m):
     assert_equal(radius_pairs(jnp.ones((0, 2)), 1.0, 2, box=3.0), (0, 0, 0, 0))
 
 
+@pytest.mark.arithmetic
 def test_the_count_of_pairs_does_not_wrap_around():
     found = radius_pairs(jnp.zeros((46_400, 1)), 1.0, 2)
     assert_equal(found, ([0, 0], [1, 2], 0, 2**31 - 1))
 
 
+@jax.jit
+def traced(x, radius, box):
+    def energy(x):
+        return radius_reduce(lambda r, *_: r @ r, x, x, radius, box=box).sum()
+
+    listed = radius_neighbors(x, x, radius, 2, box=box)
+    marks = listed.counts, radius_pairs(x, radius, 4, box=box).count
+    return marks, (listed.distances, *jax.value_and_grad(energy)(x)), knn(x, x, 2, box=box)[0]
+
+
 @pytest.mark.parametrize(
     ("radius", "box"), [(-1, 1), (np.nan, 1), (0.5, 0), (0.5, np.nan), (1e9, 1), (np.inf, 1)]
 )
+@pytest.mark.cases(emulated=math.inf, reference=math.inf)
+@pytest.mark.halved
 def test_what_is_an_error_when_concrete_has_a_marked_result_when_traced(platform, rng, radius, box):
     x = on_a_grid(rng, 9, 2)
     with pytest.raises(ValueError, match=r"negative or NaN|singular|1048576 periodic images"):
         radius_pairs(x, radius, 4, box=box)
 
-    @jax.jit
-    def traced(radius, box):
-        def energy(x):
-            return radius_reduce(lambda r, *_: r @ r, x, x, radius, box=box).sum()
-
-        listed = radius_neighbors(x, x, radius, 2, box=box)
-        marks = listed.counts, radius_pairs(x, radius, 4, box=box).count
-        return marks, (listed.distances, *jax.value_and_grad(energy)(x)), knn(x, x, 2, box=box)[0]
-
-    marks, numbers, nearest = traced(np.float32(radius), np.float32(box))
+    marks, numbers, nearest = traced(x, np.float32(radius), np.float32(box))
     assert_equal((marks, numbers), (-1, -1, np.nan, np.nan, np.nan))
     assert_equal(np.isnan(nearest), box != 1)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from pairwise import in_float64, rows
+from plugins.sharing import expected_of, once
 from probes import against, along, assert_trees_close, kernels_in
 from space import SKEWED, assert_equal, edges, on_a_grid, over_edges
 
@@ -32,15 +33,16 @@ def test_the_kernel_runs_and_makes_no_list(platform):
 
 
 @pytest.mark.parametrize("box", [None, BOX])
+@pytest.mark.every_lowering
 def test_a_sum_counts_every_image_but_a_points_own(backend, rng, box):
     x, species = on_a_grid(rng, 37, 3, low=-1), rng.integers(0, 2, 37, "int32")
-    found, _ = edges(x, x, 1.0, box, exclude_self=True)
+    found, _ = once(lambda: edges(x, x, 1.0, box, exclude_self=True))
 
     def f(r, a, b):
         return {"count": 1, "field": jnp.array([[1.0, 2.0], [3.0, 5.0]])[a, b["kind"]] * r}
 
     given = species, {"kind": species}
-    expected = over_edges(f, found, x, x, BOX, *given)
+    expected = once(lambda: over_edges(f, found, x, x, BOX, *given))
     assert_equal(radius_reduce(f, x, x, 1.0, *given, exclude_self=True, box=box), expected)
 
 
@@ -61,6 +63,8 @@ SEGMENTS = {"sum": jax.ops.segment_sum, "logsumexp": segment_logsumexp, "max": j
 
 
 @pytest.mark.parametrize("reduce", SEGMENTS)
+@pytest.mark.cases(emulated=1)
+@pytest.mark.halved
 def test_derivatives_for_everything_to_second_order(platform, rng, reduce):
     args = [*rows(rng, (7, 3), (19, 3), 7, 19, ()), BOX]
     where = np.arange(19) != 2
@@ -95,6 +99,7 @@ def test_the_least_goes_to_the_lower_index_and_nothing_to_m(platform, rng):
         assert_equal(found, expected[:, 0])
 
 
+@pytest.mark.every_lowering
 def test_float64_and_a_singular_diagonal(platform, rng):
     x = rng.uniform(0, 3, (30, 3))
     found, _ = edges(x, x, 1.2, 3.0, exclude_self=True, reach=1)
@@ -105,9 +110,10 @@ def test_float64_and_a_singular_diagonal(platform, rng):
     with jax.enable_x64(True):
         ours = jax.grad(lambda x: radius_reduce(coulomb, x, x, 1.2, exclude_self=True, box=3).sum())
         plain = jax.grad(lambda x: over_edges(coulomb, found, x, x, 3 * jnp.eye(3)).sum())
-        assert_trees_close(ours(x), plain(x), 1e-13)
+        assert_trees_close(jax.jit(ours)(x), expected_of(plain, x), 1e-13)
 
 
+@pytest.mark.cases(reference=0)
 def test_training_on_forces_with_a_singular_diagonal_and_padding(platform, rng):
     x, charges = rng.uniform(0, 3, (30, 3)).astype("float32"), *rows(rng, 30)
     found, _ = edges(x, x, 1.2, 3.0, exclude_self=True, reach=1)
@@ -155,12 +161,14 @@ def arguments(rng, *batch):
 
 
 @pytest.mark.parametrize("axes", [(0, None, None, None), (None, 0, None, None), (0, 0, 0, 0)])
+@pytest.mark.cases(emulated=1, reference=0)
+@pytest.mark.halved
 def test_vmap(platform, rng, axes):
     args = [a if axis == 0 else a[0] for a, axis in zip(arguments(rng, 2), axes, strict=True)]
-    mapped, one = jax.jit(jax.vmap(everything, axes))(*args), jax.jit(everything)
+    mapped = jax.jit(jax.vmap(everything, axes))(*args)
     for b in range(2):
         own = [a[b] if axis == 0 else a for a, axis in zip(args, axes, strict=True)]
-        assert_alike(jax.tree.map(lambda a, b=b: a[b], mapped), one(*own))
+        assert_alike(jax.tree.map(lambda a, b=b: a[b], mapped), jax.jit(everything)(*own))
 
 
 def test_batch_dimensions_broadcast_and_a_tree_can_be_mapped_or_carried(rng):
@@ -178,6 +186,8 @@ def test_batch_dimensions_broadcast_and_a_tree_can_be_mapped_or_carried(rng):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.cases(emulated=1, reference=0)
+@pytest.mark.halved
 def test_sharded_queries_stay_sharded(platform, rng, kind):
     if platform == "cuda":
         pytest.skip("this needs several devices")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from formulas import BOOLEAN, CONTINUOUS, COUNTING, WEIGHTED
+from plugins.sharing import once
 
 import jaxops15
 
@@ -125,10 +126,12 @@ def every_function(metric, parameter, p):
 
 @each_case
 @pytest.mark.arithmetic
+@pytest.mark.cases(emulated=20, reference=12)
+@pytest.mark.halved
 def test_distances(metric, parameter, p, wide_dtype, backend):
-    args = draw(metric, parameter, p, wide_dtype)
+    args = once(lambda: draw(metric, parameter, p, wide_dtype))
     with np.errstate(all="ignore"):
-        expected = scale = textbook(metric, parameter, p, *map(exact.wide, args))
+        expected = scale = once(lambda: textbook(metric, parameter, p, *map(exact.wide, args)))
         if metric == "dot":
             scale = -textbook(metric, parameter, p, *(abs(exact.wide(a)) for a in args))
     if metric in ("correlation", "cosine", "jensenshannon"):
@@ -174,6 +177,8 @@ def true_gradients(metric, parameter, p):
 
 @each_case
 @pytest.mark.arithmetic
+@pytest.mark.cases(emulated=12, reference=8)
+@pytest.mark.halved
 def test_gradients(metric, parameter, p, backend):
     """An entry times its argument has the distance's unit, whatever the feature's own is."""
     args, distances, expected = true_gradients(metric, parameter, p)

@@ -6,10 +6,13 @@ import re
 import pytest
 from processes import ROOT, run_code
 
+pytestmark = pytest.mark.docs
+
 START, *RECIPES = re.split("^## ", (ROOT / "docs/recipes.md").read_text(), flags=re.MULTILINE)
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda text: text.partition("\n")[0].split()[-1])
+@pytest.mark.halved
 def test_recipe(recipe):
     if "jax_md" in recipe and not importlib.util.find_spec("jax_md"):
         pytest.skip("jax-md is no dependency of the tests")

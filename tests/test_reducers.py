@@ -7,6 +7,7 @@ import pytest
 import scipy.special
 from processes import ROOT
 
+from jaxops15._jit import cache
 from jaxops15._jit.compilers import for_cpu
 
 LANES, CHUNK_ROWS, CHUNKS = 4, 5, 12
@@ -17,7 +18,11 @@ LANES, CHUNK_ROWS, CHUNKS = 4, 5, 12
 def test_any_order_of_chunks_gives_the_same(k, rng, monkeypatch):
     monkeypatch.setenv("CPATH", str(ROOT / "src"))  # Only its headers are installed.
     compiler = for_cpu("baseline")
-    code = compiler.compile((ROOT / "tests/reducers.cc").read_text())
+    text = (ROOT / "tests/reducers.cc").read_text()
+    code = cache.cached(
+        [text, compiler.identity],
+        lambda: (compiler.compile(text), cache.digests(compiler.included(text))),
+    )
     (address,) = compiler.load(code, ["reduce"])
     pointer, integer = ctypes.c_void_p, ctypes.c_int
     reduce = ctypes.CFUNCTYPE(None, pointer, pointer, integer, integer, pointer, pointer)(address)

@@ -30,6 +30,7 @@ def test_the_kernels_run():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.halved
 def test_every_dtype_agrees_with_jax(cpu, rng, dtype):
     with jax.enable_x64("64" in dtype):
         a = jnp.asarray(rng.integers(-60, 60, (3, 250)) % (2 if dtype == "bool" else 127), dtype)
@@ -41,6 +42,7 @@ def test_every_dtype_agrees_with_jax(cpu, rng, dtype):
 
 @pytest.mark.parametrize("axis", [None, 0, -1, (0, 2), ()])
 @pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.halved
 def test_axes_and_nan(rng, axis, keepdims):
     a = rng.normal(size=(4, 5, 6)).astype("float32")
     a[1, 2], a[3, 0, 0] = np.nan, -np.nan
@@ -52,6 +54,7 @@ def test_axes_and_nan(rng, axis, keepdims):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.halved
 def test_methods_and_derivatives_agree_with_jax(cpu, rng, method):
     a, q = rng.integers(0, 9, (3, 21)).astype("float32"), np.float32([0, 0.125, 0.33, 0.5, 1])
     g = rng.normal(size=(5, 3)).astype("float32")
@@ -77,6 +80,7 @@ def long_rows(rng, n):
 
 @pytest.mark.parametrize("n", [5000, 2**18 + 3])
 @pytest.mark.parametrize("q", [[0.5], [0, 0.01, 0.99, 1]])
+@pytest.mark.arithmetic
 def test_long_rows_are_exact(cpu, rng, n, q):
     a = long_rows(rng, n)
     found = jaxops15.nanquantile(a, np.float32(q), 1, method="lower")

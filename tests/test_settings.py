@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from plugins.sharing import once
 from probes import assert_trees_close, kernels_in, scalar
 from processes import run_code
-from table import DISTANCES, EVERYTHING, MAIN, OTHERS, each
+from table import DISTANCES, EVERYTHING, FORMULAS, MAIN, ROWS, SPACE, each, named
 from test_export import as_cpu_program
 from test_sharding import check, make_mesh, value_and_gradients
 
@@ -19,6 +20,7 @@ import jaxops15
 
 
 @each(EVERYTHING)
+@pytest.mark.halved
 def test_arguments_may_be_closed_over(op, rng):
     first, *rest = args = op.arguments(rng)
 
@@ -30,8 +32,9 @@ def test_arguments_may_be_closed_over(op, rng):
     assert_trees_close(jax.jit(jax.checkpoint(closure))(first), expected)
 
 
-SORTING = "knn", "pdist", "to_condensed", "sort", "argsort", "sort_key_val", "top_k", "cumsum"
-SORTING += ("mahalanobis",)
+SORTING = "knn", "pdist", "squareform", "sort", "argsort", "sort_key_val", "top_k", "cumsum"
+SORTING += ("mahalanobis", "median", "nanmedian", "quantile", "nanquantile", "searchsorted")
+SORTING += tuple(op.name for op in SPACE)
 
 
 def combined(function, args):
@@ -50,7 +53,8 @@ def wave(shape, like):
     return 0.75 + jnp.sin(steps * steps) / 4
 
 
-@each(EVERYTHING)
+@each([op for op in EVERYTHING if op.has_reference])
+@pytest.mark.halved
 def test_a_scatter_s_function_gives_the_value_or_an_error(op, rng):
     args = op.arguments(rng)
     reduction = jax.jit(combined(op.function, args))
@@ -105,14 +109,18 @@ def in_float64(function):
 
 
 @each(EVERYTHING)
+@pytest.mark.filterwarnings("ignore:.*only CPUs and CUDA GPUs")
+@pytest.mark.halved
 def test_x64_may_be_set_inside_a_jitted_function(op, rng):
     args, function = op.arguments(rng), in_float64(op.function)
-    expected = op.function(*args)
-    for platform in ("cuda", "tpu"):
-        program = jax.export.export(
-            jax.jit(function), platforms=[platform], disabled_checks=jaxops15.export_checks()
-        )(*args)
-    assert_trees_close(as_cpu_program(program, "tpu").call(*args), expected)
+
+    def exported(platform):
+        options = {"platforms": [platform], "disabled_checks": jaxops15.export_checks()}
+        return jax.export.export(jax.jit(function), **options)(*args)
+
+    exported("cuda")
+    if op.has_reference:
+        assert_trees_close(as_cpu_program(exported("tpu"), "tpu").call(*args), op.function(*args))
     for kind in ("auto", "explicit"):
         specs = [P("a"), *[P()] * (len(args) - 1)] if args[0].ndim > 1 else [P()] * len(args)
         check(function, args, specs, make_mesh(kind), gathers=True)
@@ -140,12 +148,37 @@ def explicit_x64():
 
 
 @each(EVERYTHING)
+@pytest.mark.halved
 def test_explicit_float64_stays_float64_without_x64(op, rng):
     with jax.enable_x64(True):
         args = op.arguments(rng, "float64")
         expected = jax.device_get(jax.jit(op.function)(*args))
     with explicit_x64():
         assert_trees_close(jax.device_get(jax.jit(op.function)(*args)), expected, 1e-15)
+
+
+def with_users_functions(x, y):
+    def metric(a, b):
+        return jaxops15.reciprocal(0.3 + (a - b) @ (a - b))
+
+    options = {"kernel": lambda r: 1 / (0.3 + r), "metric": "sqeuclidean"}
+    return (
+        jaxops15.cdist(x, y, metric=metric).sum(1)
+        + jaxops15.kernel_matmul(x, y, y[:, 0], **options)
+        + jaxops15.pair_reduce(metric, x, y, "logsumexp")
+        + jaxops15.radius_reduce(lambda r, *_: metric(r, 0), x, y, 0.875, box=1.875)
+        + jaxops15.pair_reduce(metric, x, y, "max")
+    )
+
+
+def test_users_functions_keep_explicit_float64_in_their_gradients_too(platform, rng):
+    with jax.enable_x64(True):
+        x, y = named("pair_reduce")[0].arguments(rng, "float64")
+    both = jax.value_and_grad(scalar(with_users_functions))
+    with explicit_x64():
+        actual = jax.device_get(jax.jit(both)(x, y))
+    with jax.enable_x64(True):
+        assert_trees_close(actual, once(lambda: jax.device_get(jax.jit(both)(x, y))), 1e-13)
 
 
 def test_explicit_float64_keeps_its_gradients_and_jax_s_indices(rng):
@@ -175,8 +208,13 @@ def test_no_default_is_transferred():
         jaxops15.kernel_matmul(x, x, x, metric="dot")
         jaxops15.binary_cross_entropy_with_logits(x, x)
         jaxops15.knn(x, x, 1, exclude_self=True)
-        for op in OTHERS:
-            jax.jit(op.function)(jax.device_put(np.ones((8, 5), "float32")))
+
+
+@each(ROWS + FORMULAS + SPACE)
+def test_nothing_is_transferred_under_jit(op, rng):
+    args = op.arguments(rng)
+    with jax.transfer_guard("disallow"):
+        jax.jit(op.function)(*args)
 
 
 def test_functions_are_pickled_by_name():
@@ -220,6 +258,7 @@ CLAIMS = {
 
 
 @pytest.mark.parametrize("name", CLAIMS)
+@pytest.mark.halved
 def test_a_batch_and_the_rows_may_claim_one_mesh_axis(name, rng):
     args = [jnp.asarray(rng.uniform(0.1, 2, s), "float32") for s in [(8, 8), (8, 8), (4, 8)]]
     function = value_and_gradients(CLAIMS[name])

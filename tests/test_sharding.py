@@ -46,11 +46,12 @@ def check(function, args, specs, mesh, *, gathers=False, expected=None):
 
 
 def by_rows(op):
-    return [P("a") if shape[:1] == (8,) else P() for shape, *_ in op.ranges.values()]
+    return [P("a") if letters.startswith("n") else P() for letters in op.dimensions]
 
 
 @each(OPS + DISTANCES)
 @each_kind
+@pytest.mark.halved
 def test_split_by_rows_nothing_is_gathered(op, kind, rng):
     args = op.arguments(rng)
     (value, _), text = check(
@@ -64,6 +65,7 @@ def test_split_by_rows_nothing_is_gathered(op, kind, rng):
 @each(MAIN + MAIN_DISTANCES + named("pdist"))
 @each_kind
 @pytest.mark.parametrize("shared", [False, True], ids=["all batched", "one batched"])
+@pytest.mark.halved
 def test_split_by_batch_nothing_is_gathered(op, kind, shared, rng):
     batched = [i == 0 or not shared for i in op.argnums]
     pairs = zip(batched, op.arguments(rng, batch=(4,)), op.arguments(rng), strict=True)
@@ -73,8 +75,9 @@ def test_split_by_batch_nothing_is_gathered(op, kind, shared, rng):
     check(value_and_gradients(mapped), args, specs, make_mesh(kind))
 
 
-@each(named("bce-mean", "cdist"))
+@each(named(bce.__name__, "cdist"))
 @pytest.mark.parametrize("kinds", list(itertools.product(KINDS, repeat=2)), ids="-".join)
+@pytest.mark.halved
 def test_split_by_batch_and_by_rows_on_two_axes(op, kinds, rng):
     specs = [P("a", "b") if spec else P("a") for spec in by_rows(op)]
     args = op.arguments(rng, batch=(2,))
@@ -83,6 +86,7 @@ def test_split_by_batch_and_by_rows_on_two_axes(op, kinds, rng):
 
 @each(MAIN + MAIN_DISTANCES)
 @each_kind
+@pytest.mark.halved
 def test_forward_mode_and_second_derivatives_gather_nothing(op, kind, rng):
     def derivatives(*args):
         return along(jax.grad(loss_of(op.function)))(args)
@@ -93,6 +97,7 @@ def test_forward_mode_and_second_derivatives_gather_nothing(op, kind, rng):
 @each(MAIN + MAIN_DISTANCES)
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("kinds", [("auto",), ("explicit",), ("explicit", "auto")], ids="-".join)
+@pytest.mark.halved
 def test_shard_map(op, kinds, check_vma, rng):
     mesh, specs = make_mesh(*kinds), by_rows(op)
 
@@ -100,7 +105,7 @@ def test_shard_map(op, kinds, check_vma, rng):
         result = op.function(*args)
         return result if result.ndim else jax.lax.pmean(result, "a")
 
-    out = P() if op.name == "bce-mean" else P("a")
+    out = P() if op.name == bce.__name__ else P("a")
     mapped = jax.shard_map(
         local,
         mesh=mesh,
@@ -118,6 +123,7 @@ SPECS = [P(), P("a"), P(None, "a"), P("a", "b"), P("b", "a"), P(("a", "b")), P(N
 
 @each_kind
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.halved
 def test_every_other_sharding_gives_right_values(kind, seed):
     rng = np.random.default_rng(seed)
     args = list(rng.uniform(0.1, 0.9, (3, 8, 8)).astype("float32"))
@@ -150,6 +156,7 @@ def test_rows_that_the_devices_do_not_divide(rng):
 
 @each_kind
 @pytest.mark.parametrize("spec", [P("a"), P(None, "a"), P("b", "a")], ids=str)
+@pytest.mark.halved
 def test_one_array_on_both_sides_keeps_its_positions(kind, spec, rng):
     def everything(x):
         return (
@@ -180,9 +187,10 @@ def test_a_split_sum_is_rounded_to_a_half_type_only_once(kind):
     assert actual == 2054 * 16
 
 
-@each(named("bce-mean", "cdist"))
+@each(named(bce.__name__, "cdist"))
 @each_kind
 @pytest.mark.parametrize("lowering", ["cuda-emulated", "reference"])
+@pytest.mark.every_lowering
 def test_other_platforms_shard_alike(op, kind, lowering, rng):
     with using(lowering):
         check(value_and_gradients(op.function), op.arguments(rng), by_rows(op), make_mesh(kind))

@@ -49,7 +49,7 @@ def product(x, y, v, **options):
 
 
 @pytest.mark.parametrize("normalize", [False, True])
-def test_a_batch_of_vectors_becomes_columns(normalize, data, native):
+def test_a_batch_of_vectors_becomes_columns(normalize, data, native_platform):
     x, y, vectors = data["x"], data["y"], data["vectors"]
     times = functools.partial(product, x, y, normalize=normalize)
 
@@ -76,7 +76,7 @@ def test_so_it_does_inside_a_solver(data):
 
 
 @pytest.mark.parametrize("normalize", [False, True])
-def test_so_it_does_in_the_gradient_of_the_whole_batch(normalize, data, native):
+def test_so_it_does_in_the_gradient_of_the_whole_batch(normalize, data, native_platform):
     def gradients(mapped, *args):
         def loss(x, y, scale, vectors):
             times = functools.partial(product, x, y, scale=scale, normalize=normalize)
@@ -109,7 +109,8 @@ OF_QUERIES = {
 
 @pytest.mark.parametrize("name", OF_QUERIES)
 @pytest.mark.parametrize("rows", [1, N])
-def test_a_batch_of_queries_becomes_rows(name, rows, data, native):
+@pytest.mark.halved
+def test_a_batch_of_queries_becomes_rows(name, rows, data, native_platform):
     function, kernels = OF_QUERIES[name]
     y, queries = data["y"], data["queries"][:, :rows]
     mapped = jax.jit(jax.vmap(function, (None, 0)))
@@ -139,6 +140,7 @@ SUM_ARGUMENTS = {
 
 
 @pytest.mark.parametrize("batched", [*SUM_ARGUMENTS, "where"])
+@pytest.mark.halved
 def test_no_shared_argument_of_a_sum_is_copied(batched, rng):
     arrays = {k: jnp.asarray(rng.uniform(0.5, 1, s), "float32") for k, s in SUM_ARGUMENTS.items()}
     arrays["where"] = jnp.asarray(rng.uniform(size=M), "float32")
@@ -172,6 +174,7 @@ def test_no_shared_argument_of_a_sum_is_copied(batched, rng):
     assert_trees_close(*(jnp.concatenate([a.ravel() for a in r.values()]) for r in results))
 
 
+@pytest.mark.arithmetic
 def test_shared_points_are_sieved_once():
     """The batch cannot be folded, since each of its members has a mask of its own."""
     source = """

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.sparse import linalg
+from plugins.sharing import expected_of, jit_once
 from probes import against, along, assert_trees_close, kernels_in
 from test_kernel_sums import CASES, REDUCTIONS, each, logsumexp, matmul, plain, sample
 
@@ -18,7 +19,7 @@ NAMES = "x", "y", "log_weights", "scale", "v", "w"
 
 def in_float64(function, args):
     with jax.enable_x64():
-        results = jax.jit(function)(jax.tree.map(np.float64, args))
+        results = expected_of(function, jax.tree.map(np.float64, args))
         return jax.tree.map(lambda a: np.asarray(a, "float32"), results)
 
 
@@ -52,13 +53,14 @@ ORDERS = {
 def assert_derivative(order, function, options, args, chosen):
     ours, some = of_some(functools.partial(function, **options), args, chosen)
     reference, _ = of_some(functools.partial(plain, function, **options), args, chosen)
-    derivative = jax.jit(joined(ORDERS[order](ours)))
+    derivative = jit_once(joined(ORDERS[order](ours)))
     assert_trees_close(derivative(some), in_float64(joined(ORDERS[order](reference)), some))
     return derivative, some
 
 
 @each(CASES)
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.halved
 def test_derivatives_for_all_arguments_are_native(function, options, order, rng):
     args = sample(rng, weighted=options["metric"] != "dot")
     derivative, some = assert_derivative(order, function, options, args, range(len(args)))
@@ -68,12 +70,15 @@ def test_derivatives_for_all_arguments_are_native(function, options, order, rng)
 
 @each(REDUCTIONS)
 @pytest.mark.parametrize("order", ["forward", "forward over reverse", "reverse over reverse"])
+@pytest.mark.cases(emulated=3, reference=3)
+@pytest.mark.halved
 def test_derivatives_on_each_back_end(function, options, order, backend, rng):
     assert_derivative(order, function, options, sample(rng, 11, 23), range(5))
 
 
 @each(REDUCTIONS)
 @pytest.mark.parametrize("index", range(6), ids=NAMES)
+@pytest.mark.halved
 def test_derivatives_for_one_argument(function, options, index, rng):
     if (function, NAMES[index]) == (logsumexp, "v"):
         return
@@ -84,12 +89,14 @@ def test_derivatives_for_one_argument(function, options, index, rng):
 @each(REDUCTIONS)
 @pytest.mark.arithmetic
 @pytest.mark.parametrize("shape", [(2, 2500, 3, 1), (2100, 3, 2, 2), (70, 210, 131, 5)], ids=str)
+@pytest.mark.halved
 def test_derivatives_across_the_edges_of_tiles(function, options, shape, rng):
     args = sample(rng, *shape, weighted=True)
     assert_derivative("forward over reverse", function, options, args, range(6))
 
 
 @each(REDUCTIONS[::2])
+@pytest.mark.halved
 def test_third_derivatives_and_forward_over_forward(function, options, rng):
     args = sample(rng, 4, 6, 2, 2)
 
@@ -114,6 +121,8 @@ def test_third_derivatives_and_forward_over_forward(function, options, rng):
     ids=str,
 )
 @pytest.mark.parametrize("d", [2, 5])
+@pytest.mark.cases(emulated=4, reference=4)
+@pytest.mark.halved
 def test_a_weight_of_zero_has_a_slope_where_the_distance_is_zero(options, expected, d, backend):
     x, y, w = jnp.zeros((1, d)), 2 * jnp.eye(1, d, 1), jnp.ones(d).at[1].set(0)
 
@@ -167,6 +176,7 @@ def test_only_the_values_can_be_transposed(rng):
     [(linalg.cg, False), *itertools.product([linalg.gmres, linalg.bicgstab], [False, True])],
     ids=lambda a: getattr(a, "__name__", str(a)),
 )
+@pytest.mark.halved
 def test_solvers_take_the_product_and_are_differentiable(solver, normalize, rng):
     x, _, _, scale, _ = sample(rng, 30, 30)
     b, options = jnp.sin(jnp.arange(30.0)), {"metric": "sqeuclidean", "normalize": normalize}
@@ -187,6 +197,8 @@ def test_solvers_take_the_product_and_are_differentiable(solver, normalize, rng)
 
 @each(REDUCTIONS)
 @pytest.mark.parametrize("shape", [(9, 9, 2, 2), (300, 300, 5, 5)], ids=str)
+@pytest.mark.cases(emulated=3)
+@pytest.mark.halved
 def test_each_query_may_have_a_scale_and_leave_itself_out(function, options, shape, backend, rng):
     x, _, log_weights, scale, v = sample(rng, *shape)
     args = [x, log_weights, scale, v, jnp.asarray(rng.uniform(0.5, 2, len(x)), "float32")]
@@ -208,7 +220,7 @@ def test_each_query_may_have_a_scale_and_leave_itself_out(function, options, sha
     def results(f):
         return lambda a: (f(a), joined(jax.grad(loss(f)))(a), along(f)(a))
 
-    assert_trees_close(jax.jit(results(ours))(args), in_float64(results(reference), args))
+    assert_trees_close(jit_once(results(ours))(args), in_float64(results(reference), args))
 
 
 @pytest.mark.parametrize(("scale", "expected"), [(1e4, -9e4), (0, 0), (-2, 18)])
@@ -222,6 +234,8 @@ def test_a_point_that_is_left_out_leaves_no_trace(scale, expected, backend):
 @pytest.mark.arithmetic
 @pytest.mark.parametrize("exponent", [-100, -60, 60, 100])
 @each([CASES[0], CASES[2], *CASES[-3:]])
+@pytest.mark.cases(emulated=5)
+@pytest.mark.halved
 def test_no_intermediate_leaves_the_range(function, options, exponent, backend, rng):
     """Lengths in other units, with the scale to match, change no result."""
     x, y, log_weights, scale, v = sample(rng, d=int(rng.choice([3, 5])) + (exponent > 0) * 2)
@@ -234,5 +248,5 @@ def test_no_intermediate_leaves_the_range(function, options, exponent, backend, 
         args = [x, y, scale]
         return scaled(args), joined(jax.grad(loss(scaled)))(args), along(scaled)(args)
 
-    run = jax.jit(results)
+    run = jit_once(results)
     assert_trees_close(run(np.float32(2.0**exponent)), run(np.float32(1)))

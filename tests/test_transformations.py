@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from plugins.sharing import expected_of, jit_once
 from probes import against, along, assert_trees_close, direction, kernels_in, loss_of, scalar
 from table import MAIN, MAIN_DISTANCES, OPS, each, named
 
@@ -16,16 +17,19 @@ import jaxops15
 
 def agree(op, transform, args, tolerance=2e-5):
     """`transform(f)` is a function of the tuple of arguments."""
-    ours, plain = (jax.jit(transform(f))(args) for f in (op.function, op.plain))
-    assert_trees_close(ours, plain, tolerance)
+    actual = jit_once(transform(op.function))(args)
+    assert_trees_close(actual, expected_of(transform(op.plain), args), tolerance)
 
 
-@each(OPS + named("knn", "kernel_matmul", "pdist", "paired"))
+@each(OPS + named("knn", "kernel_matmul", "pdist", "paired_distances"))
+@pytest.mark.cases(emulated=8, reference=4)
+@pytest.mark.halved
 def test_forward_mode(op, backend, rng):
     agree(op, lambda f: along(lambda args: f(*args)), op.arguments(rng))
 
 
 @each(MAIN + MAIN_DISTANCES)
+@pytest.mark.halved
 def test_jacobians_and_linearize(op, rng):
     def jacobians(f):
         def run(args):
@@ -40,6 +44,7 @@ def test_jacobians_and_linearize(op, rng):
 
 
 @each(OPS + MAIN_DISTANCES + named("pdist"))
+@pytest.mark.halved
 def test_hessian_vector_products_in_every_order_of_the_modes(op, rng):
     def products(f):
         loss = loss_of(f)
@@ -51,6 +56,7 @@ def test_hessian_vector_products_in_every_order_of_the_modes(op, rng):
 
 
 @each(MAIN)
+@pytest.mark.halved
 def test_hessians_and_third_derivatives(op, rng):
     def derivatives(f):
         loss = loss_of(f)
@@ -72,6 +78,7 @@ def in_cond(f):
 
 @each(MAIN)
 @pytest.mark.parametrize("wrap", [in_scan, in_cond, jax.checkpoint])
+@pytest.mark.halved
 def test_derivatives_through_and_inside_control_flow(op, wrap, rng):
     def derivatives(f):
         loss = loss_of(f)
@@ -102,7 +109,9 @@ def test_forward_mode_through_a_while_loop(op, rng):
 
 
 @each(MAIN + named("knn", "kernel_matmul", "pdist"))
-def test_any_in_axes_nested_and_partial(op, backend, rng):
+@pytest.mark.halved
+@pytest.mark.every_lowering
+def test_any_in_axes_nested_and_partial(op, platform, rng):
     # The first argument is batched by the outer map, on its last axis, and the last argument by the
     # inner one. With a single argument, both maps are over that.
     args = list(op.arguments(rng))

@@ -58,12 +58,15 @@ def test_auto_by_a_tree_has_the_results_and_gradients_of_brute_force(rng):
 
 
 @pytest.mark.parametrize(("m", "k"), [(1, 1), (7, 7), (9, 2), (130, 1), (300, 17), (300, 150)])
+@pytest.mark.halved
 def test_ties_go_as_in_brute_force(backend, rng, m, k):
     assert_as_brute_force(on_a_grid(rng, 37, 2), on_a_grid(rng, m, 2), k)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cityblock", "chebyshev"])
 @pytest.mark.parametrize("d", [1, 3, 8])
+@pytest.mark.cases(emulated=12)
+@pytest.mark.halved
 def test_every_metric_has_the_bits_of_brute_force(native, wide_dtype, rng, metric, d):
     queries, points = (rng.normal(size=(n, d)).astype(wide_dtype) for n in (45, 200))
     assert_as_brute_force(queries, points, 5, metric=metric)
@@ -86,6 +89,8 @@ def awkward(rng, m):
 
 
 @pytest.mark.parametrize("k", [4, 190])
+@pytest.mark.cases(emulated=1)
+@pytest.mark.halved
 def test_awkward_data_give_what_brute_force_does(native, rng, k):
     for x in awkward(rng, 200).values():
         assert_as_brute_force(x, x, k, exclude_self=True, where=np.arange(200) % 5 > 0)
@@ -99,6 +104,7 @@ def test_masks_leave_missing_neighbours(backend, rng):
     assert_equal(found.indices[0], [1, 30, 30, 2])
 
 
+@pytest.mark.arithmetic
 def test_a_large_tree_agrees_with_scipy(rng):
     points = rng.normal(size=(60_000, 3)).astype("float32") ** 3
     for queries in (points, rng.normal(size=(5000, 3)).astype("float32")):
@@ -109,6 +115,7 @@ def test_a_large_tree_agrees_with_scipy(rng):
 
 
 @pytest.mark.parametrize("m", [1, 8, 9, 64, 100, 5000])
+@pytest.mark.halved
 def test_xla_builds_the_same_boxes(rng, m):
     points, present = rng.normal(size=(m, 3)).astype("float32"), np.arange(m) % 9 != 4
     points[1::17, 0] = np.nan
@@ -119,6 +126,7 @@ def test_xla_builds_the_same_boxes(rng, m):
 
 
 @pytest.mark.parametrize("method", ["tree", "brute"])
+@pytest.mark.halved
 def test_a_box_agrees_with_scipy(platform, rng, method):
     box = np.float32([1, 2, 0.5])
     queries, points = (rng.uniform(size=(n, 3)).astype("float32") * box for n in (40, 150))
@@ -131,6 +139,7 @@ def test_a_box_agrees_with_scipy(platform, rng, method):
 @pytest.mark.parametrize(
     ("metric", "periodic"), [*((name, True) for name in ORDERS), ("euclidean", (True, True, False))]
 )
+@pytest.mark.halved
 def test_each_point_counts_once_by_its_nearest_image(platform, rng, metric, periodic):
     box = np.add(SKEWED, [[0, 0, 0], [2, 0, 0], [0, 0, 0]])  # The same lattice, in a worse cell.
     queries, points = (on_a_grid(rng, n, 3, low=-1, high=1) for n in (10, 24))
@@ -147,6 +156,7 @@ def test_a_point_that_a_box_cannot_place_counts_as_nan(backend):
     assert_equal((distances, indices), ([[0, 0.25, 0.375, np.nan, np.nan]], [[0, 2, 4, 1, 3]]))
 
 
+@pytest.mark.every_lowering
 def test_a_tree_keeps_its_box_and_mask_and_passes_derivatives(platform, rng):
     queries, points = (rng.normal(size=(n, 3)).astype("float32") for n in (9, 40))
     where = np.arange(40) % 3 > 0

@@ -13,7 +13,10 @@ from tools.trial import pack, records, report
 from tools.trial.run import run
 from tools.trial.steps import HEADLINES, Step
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the trial needs Linux")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="the trial needs Linux"),
+    pytest.mark.tooling,
+]
 
 
 def shell(name, script, share=1, **options):

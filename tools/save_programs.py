@@ -1,8 +1,13 @@
-"""Saves each exported program that tests/saved lacks. Run it as `python -m tools.save_programs`.
+"""Saves an exported program for each target that has none in tests/saved.
 
-Those files stand for the programs that users have stored, so they are never written again.
+    PYTHONPATH=tests python -m tools.save_programs
+
+A program makes the calls of all the rows of tests/table.py that reach its target. The files stand
+for the programs that users have stored, so they are never written again.
 """
 
+import functools
+import itertools
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,41 +15,53 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import export
+import table
+from jax import Array, export
 
 import jaxops15
+from jaxops15._core.kernel import KERNELS
 from jaxops15._core.native import FORMULA, target
 from tools import formula_programs
-from tools.programs import flattened, programs
 
 FOLDER = pathlib.Path(__file__).parent.parent / "tests" / "saved"
-SIZES = {"1": 1, "3": 3, "b": 2, "k": 37, "n": 3, "m": 4, "d": 5, "i": 3, "r": 3}
 
 
-def _exported(function: Callable[..., Any], args: Sequence[Any], symbols: Sequence[str]) -> Any:
+def _exported(function: Callable[..., Any], args: Sequence[Any]) -> Any:
     checks = jaxops15.export_checks()
     exporting = export.export(jax.jit(function), platforms=("cpu", "cuda"), disabled_checks=checks)
-    return np.array(exporting(*export.symbolic_args_specs(args, symbols)).serialize())
+    return np.array(exporting(*args).serialize())
+
+
+def _flattened(ops: Sequence[table.Op], plain: bool, *arguments: Array) -> Array:
+    rest, results = iter(arguments), []
+    for op in ops:
+        function = table.with_derivatives(op.plain if plain else op.function, order=2)
+        results += jax.tree.leaves(function(*itertools.islice(rest, len(op.ranges))))
+    return jnp.concatenate([result.ravel() for result in results])
+
+
+def save(ops: Sequence[table.Op], path: pathlib.Path) -> None:
+    """With its arguments, and the results of plain JAX in float64."""
+    rng = np.random.default_rng(0)
+    args = [a for op in ops for a in op.arguments(rng)]
+    program = _exported(functools.partial(_flattened, ops, False), args)
+    with jax.enable_x64():
+        expected = jax.jit(functools.partial(_flattened, ops, True))(*map(np.float64, args))
+    np.savez_compressed(path, *args, expected=expected, program=program)
 
 
 def main() -> None:
-    rng = np.random.default_rng(0)
-    for program in programs():
-        path = FOLDER / f"{target(program.kernel.name)}{program.edition}.npz"
-        if path.exists():
-            continue
-        dimensions = ["b" + core for core in program.arguments]
-        args = [rng.uniform(0.1, 0.9, [SIZES[i] for i in d]).astype("float32") for d in dimensions]
-        symbols = [", ".join(d).replace("k", "k + 4") for d in dimensions]  # Enough to select from.
-        saved = _exported(flattened(program, program.kernel), args, symbols)
-        expected = flattened(program, program.kernel.reference)(*args)
-        np.savez_compressed(path, *args, expected=expected, program=saved)
-        print(f"saved {path.name}")
+    for name in KERNELS:
+        if not (path := FOLDER / f"{target(name)}.npz").exists():
+            save([op for op in table.EVERYTHING if target(name) in table.targets_of(op.name)], path)
+            print(f"saved {path.name}")
 
     path = FOLDER.with_name("saved_custom") / f"{target(FORMULA)}.npz"
     if not path.exists():
+        rng = np.random.default_rng(0)
         x, y = (rng.uniform(0.1, 0.9, (rows, 2)).astype("float32") for rows in (3, 4))
-        saved = _exported(formula_programs.ours, [x, y], ["n, 2", "m, 2"])
+        types = export.symbolic_args_specs([x, y], ["n, 2", "m, 2"])
+        saved = _exported(formula_programs.ours, types)
         expected = formula_programs.plain(jnp.asarray(x), jnp.asarray(y))
         np.savez_compressed(path, x=x, y=y, expected=expected, program=saved)
         print(f"saved {path.name}")

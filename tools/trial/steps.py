@@ -103,7 +103,7 @@ def _pytest(rehearsal: bool) -> list[object]:
         *(sys.executable, "-m", "pytest", "-p", "xdist.plugin", "-p", "tools.trial.plugin"),
         *("-m", "emulated and not reversed" if rehearsal else "gpu"),
         # Small chunks keep the order of the files, and a hung worker holds few tests back.
-        *("-n", workers, "--maxschedchunk", 8, "--max-worker-restart", 99),
+        *("-n", workers, "--dist", "load", "--maxschedchunk", 8, "--max-worker-restart", 99),
         *("-q", "--tb=short", "--no-summary", "--continue-on-collection-errors"),
         # Another version of some library must not fail every test with a warning.
         *("-W", "default"),

@@ -3,9 +3,11 @@
 import json
 
 import numpy as np
+import pytest
 from processes import run
 
-from benchmarks.case import worst
+from benchmarks import custom
+from benchmarks.case import OURS, worst
 from benchmarks.suite import all_cases
 
 
@@ -41,3 +43,12 @@ def test_rows_have_distinct_names_on_either_device():
 def test_a_nan_or_a_missed_zero_is_an_infinite_error():
     assert worst([1.5, 0], np.array([1.0, 0])) == 0.5
     assert worst([1, 1e-9], np.array([1.0, 0])) == worst([np.nan], np.ones(1)) == np.inf
+
+
+@pytest.mark.parametrize("case", [*custom.cases(gpu=False)], ids=lambda case: case.name)
+def test_the_contenders_of_users_kernels_do_the_same_work(case):
+    arrays = [a[:: len(a) // 5000] for a in case.inputs()]
+    error = case.error(*arrays)
+    assert OURS in case.contenders
+    for contender in case.contenders.values():
+        assert error(contender.function(*arrays)) < (0.005 if "Mandelbrot" in case.name else 1e-6)
