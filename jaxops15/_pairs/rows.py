@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops15._core.bits import bitcast
 from jaxops15._core.signature import Call
 from jaxops15._pairs import kernels, scaling
 
@@ -79,7 +80,7 @@ def words(x: Array, word: Any, side: int) -> Array:
     """Unsigned integers that are equal where the values are. A NaN's differs between the sides."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x.astype(word)
-    bits = jnp.where(x == 0, 0, x.view(word))
+    bits = jnp.where(x == 0, 0, bitcast(x, word))
     return jnp.where(jnp.isnan(x), ~jnp.array(side, word), bits)
 
 

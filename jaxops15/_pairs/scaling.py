@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops15._core.bits import bitcast
+
 
 def unit_factor(size: Array) -> Array:
     """The power of two that brings a size into [1, 4), as a constant. 1 for 0, infinity and NaN.
@@ -12,8 +14,8 @@ def unit_factor(size: Array) -> Array:
     """
     size, info = jax.lax.stop_gradient(size), jnp.finfo(size.dtype)
     usable = (size >= info.tiny) & (size < jnp.inf)
-    bits = jnp.where(usable, jnp.minimum(size, 1 / info.tiny), 1).view(f"uint{info.bits}")
-    return ((2 * (info.maxexp - 1) - (bits >> info.nmant)) << info.nmant).view(size.dtype)
+    bits = bitcast(jnp.where(usable, jnp.minimum(size, 1 / info.tiny), 1), f"uint{info.bits}")
+    return bitcast((2 * (info.maxexp - 1) - (bits >> info.nmant)) << info.nmant, size.dtype)
 
 
 def quotient(above: Array, below: Array, undefined: float = jnp.nan) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxops15._core import compat, lowering, native
+from jaxops15._core.bits import bitcast
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Fold, Result, Signature
 from jaxops15._jit import source, translation
@@ -125,9 +126,8 @@ def _pack(
         if own:
             flat = a.reshape(*a.shape[:rank], *rows, size)
             flat = flat if len(own) == size else flat[..., np.array(own)]
-            parts.append(
-                flat.astype(real if is_real(a) else f"int{8 * real.itemsize}").view(pool.dtype)
-            )
+            lane = real if is_real(a) else f"int{8 * real.itemsize}"
+            parts.append(bitcast(flat.astype(lane), pool.dtype))
         first += size
     if len(pool) or not parts:
         rest = pool if len(pool) else np.zeros(1, pool.dtype)

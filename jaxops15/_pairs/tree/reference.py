@@ -61,7 +61,7 @@ def tree(points: Array, present: Array) -> tuple[Array, ...]:
 
         axes = jnp.nan_to_num(high - low).argmax(-1)[nodes]
         keys = jnp.take_along_axis(rows, axes[:, None], 1)[:, 0]
-        moves = jax.lax.sort([nodes, keys, order.view(jnp.uint32), places], num_keys=3)[-1]
+        moves = jax.lax.sort([nodes, keys, order.astype(jnp.uint32), places], num_keys=3)[-1]
         return size // 2, rows[moves], order[moves], boxes, firsts
 
     if jax.export.is_symbolic_dim(m) or m:
