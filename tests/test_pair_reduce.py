@@ -1,5 +1,6 @@
 """pair_reduce: its reductions, masks, types and errors. A fallback's warning fails any test."""
 
+import functools
 import math
 import re
 
@@ -135,6 +136,27 @@ def test_a_pair_that_is_left_out_adds_to_no_derivative(reduce, platform, rng):
     )
 
 
+@pytest.mark.parametrize("reduce", ["sum", "logsumexp", "max"])
+@pytest.mark.cases(emulated=1)
+@pytest.mark.halved
+def test_a_masked_query_is_empty_and_adds_to_no_derivative(reduce, platform, rng):
+    (x, y), asked = rows(rng, (6, 3), (7, 3)), np.arange(6) < 4
+    padded = np.where(asked[:, None], x, np.nan)
+
+    def summary(reducing, x, seed):
+        found, pullback = jax.vjp(
+            lambda x, y, w: reducing(lambda a, b: w * gaussian(a, b), x, y, reduce), x, y, 2.0
+        )
+        return found, *pullback(seed)
+
+    ours = functools.partial(summary, functools.partial(pair_reduce, query_where=asked))
+    found, dx, *rest = jax.jit(ours)(padded, padded[:, 0])
+    expected = expected_of(functools.partial(summary, dense), x[:4], x[:4, 0])
+    assert_trees_close((found[:4], dx[:4], *rest), expected)
+    np.testing.assert_array_equal(found[4:], 0 if reduce == "sum" else -np.inf)
+    np.testing.assert_array_equal(dx[4:], 0)
+
+
 def test_a_row_whose_cotangent_is_zero_may_hold_nan(platform, rng):
     x, y = rows(rng, (5, 3), (7, 3))
     padded = np.concatenate([x, np.full((2, 3), np.nan, "float32")])
@@ -261,6 +283,7 @@ X = np.ones((4, 3), "float32")
         (lambda: pair_reduce(lambda a, b: a * 1j, X, X), TypeError, "real and imaginary"),
         (lambda: pair_reduce(gaussian, X, X, where=X[:, 0]), TypeError, "where.*bool"),
         (lambda: pair_reduce(gaussian, X, X, where=X @ X.T > 0), ValueError, r"shape \(4,\)"),
+        (lambda: pair_reduce(gaussian, X, X, query_where=X > 0), ValueError, "query_where.* of x"),
         (lambda: pair_reduce(gaussian, X, X[:3], exclude_self=True), ValueError, "exclude_self"),
     ],
 )

@@ -31,6 +31,11 @@ def test_the_kernel_runs_and_makes_no_list(platform):
     assert ran.count("pair_formula") == (platform != "reference")  # One walk serves both sides.
     assert {*ran} <= {"pair_formula", "tree", "sum"}
 
+    def padded(x, mask):
+        return radius_reduce(lambda r, *_: r @ r, x, x, 1.0, where=mask, query_where=mask).sum()
+
+    assert kernels_in(jax.grad(padded), x, x[:, 0] > 0) == ran
+
 
 @pytest.mark.parametrize("box", [None, BOX])
 @pytest.mark.every_lowering
@@ -135,6 +140,41 @@ def test_training_on_forces_with_a_singular_diagonal_and_padding(platform, rng):
     args = x, 3 * np.eye(3, dtype="float32"), np.float32(0.5)
     both = [jax.value_and_grad(functools.partial(loss, f), (0, 1, 2)) for f in (ours, plain)]
     assert_trees_close(jax.jit(both[0])(*args), in_float64(both[1], *args), 2e-4)
+
+
+@pytest.mark.parametrize("box", [None, 2.0])
+@pytest.mark.cases(emulated=1)
+@pytest.mark.halved
+def test_an_atom_that_is_not_finite_shows_unless_it_is_masked(platform, rng, box):
+    @jax.jit
+    def run(x, where, query_where, seed):
+        def energies(x, charges, scale):
+            def f(r, a, b):
+                return scale * bump(r, a, b), 1
+
+            masks = {"where": where, "query_where": query_where}
+            return radius_reduce(f, x, x, 0.9, charges, charges, box=box, **masks)
+
+        found, pullback, counts = jax.vjp(energies, x, jnp.ones(9), 2.0, has_aux=True)
+        tangent, _ = jax.jvp(energies, (x, jnp.ones(9), 2.0), (x, seed, 1.0))[1]
+        return found, counts, *pullback(seed), tangent
+
+    sound, everyone, ones = np.arange(9) < 7, np.ones(9, bool), np.ones(9, "float32")
+    x = on_a_grid(rng, 9, 3)
+    expected = run(x, sound, sound, ones)
+    x[7, 1], x[8, 0] = np.nan, np.inf
+
+    found, counts, forces, by_charge, by_scale, tangent = run(x, everyone, everyone, ones)
+    assert all(np.isnan(a).all() for a in (found[7:], forces[7:], by_charge[7:], by_scale))
+    np.testing.assert_array_equal(np.isnan(tangent), ~sound)
+    np.testing.assert_array_equal(counts, np.where(sound, expected[1], -1))
+    assert_trees_close((found[:7], forces[:7]), (expected[0][:7], expected[2][:7]), 1e-6)
+    assert np.isnan(run(x, everyone, sound, ones)[2][7:]).all()  # As points alone.
+
+    masked = run(x, sound, sound, np.where(sound, ones, np.nan))
+    assert_trees_close(masked[:5], expected[:5], 1e-6)
+    assert not any(a[7:].any() for a in masked[:4])
+    assert_trees_close(run(x, sound, everyone, ones * sound)[2:5], expected[2:5], 1e-6)
 
 
 def everything(queries, points, radius, box):

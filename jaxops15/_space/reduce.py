@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops15._core import arguments, autodiff, entry
+from jaxops15._core import arguments, autodiff, entry, undefined
 from jaxops15._pairs import operands
 from jaxops15._pairs.formulas import functions
 from jaxops15._pairs.formulas import reduce as reducing
@@ -36,6 +36,7 @@ def radius_reduce(
     y: Any = None,
     reduce: reducing.Reduce = "sum",
     *,
+    query_where: ArrayLike | None = None,
     exclude_self: bool = False,
     box: Box | None = None,
     periodic: Periodic = True,
@@ -48,7 +49,8 @@ def radius_reduce(
     image counts. The result is differentiable to any order in the positions, `box`, `x`, `y` and
     what `f` closes over. Use `jax.vmap` for batches.
 
-    A traced radius or box that cannot be used gives NaN, or -1 for integers.
+    A query that is not finite gets NaN, or -1 for integers, and so do all if a traced radius or box
+    cannot be used. A position that is not finite has a gradient of NaN. Mask padding.
 
     Args:
         f: Any function that `pair_reduce` takes. It gets None for an `x` or `y` that is not given.
@@ -58,6 +60,8 @@ def radius_reduce(
         x: An array, or a pytree of arrays, with n rows.
         y: Likewise, with m rows.
         reduce: As in `pair_reduce`.
+        query_where: Boolean, (n,). The other queries get the result of no pairs, and add to no
+            derivative.
         exclude_self: Leaves out point i's unshifted image for query i. It needs n = m.
         box: As in `build_tree`, and so are `periodic` and `where`.
 
@@ -88,8 +92,9 @@ def radius_reduce(
     displacement = jax.ShapeDtypeStruct(rows["queries"].shape[1:], call.dtype)
     types = jax.tree.map(functions.row_of, sides)
     function, closure = functions.trace(_NAME, "f", f, displacement, *types)
-    static = function, reduce, bool(exclude_self), queries is tree.points and tree._present is None
-    results = _reduce(*static, queries, tree, radius, *map(jax.tree.leaves, sides), closure)
+    asked = reducing.read_mask(_NAME, "query_where", query_where, "queries", rows["queries"])
+    static = function, reduce, bool(exclude_self), queries is tree.points and asked is tree._present
+    results = _reduce(*static, queries, asked, tree, radius, *map(jax.tree.leaves, sides), closure)
     return jax.tree.unflatten(function.results, results)
 
 
@@ -100,29 +105,33 @@ def _reduce(
     exclude_self: bool,
     mutual: bool,
     queries: Any,
+    asked: Any,
     tree: Tree,
     radius: Any,
     x: list,
     y: list,
     closure: list,
 ) -> list[Array]:
-    space = spaces.prepare(_SPEC, queries, tree, radius)
+    space = spaces.prepare(_SPEC, queries, tree, radius, asked)
     tree, (n, d) = space.tree, space.queries.shape
     m, compute, (usable,) = tree.points.shape[0], space.call.dtype, space.usable
     operands.excluded(_NAME, exclude_self, n, m)
     points = jax.lax.stop_gradient(tree._inside if space.wraps else tree.points.astype(compute))
 
+    def lost(inside: Array, present: Array | None) -> Array:
+        unplaced = ~(usable & jnp.isfinite(inside).all(-1))
+        return unplaced if present is None else unplaced & present
+
     def movable(inside: Array, given: Array, *wraps: Array) -> Array:
         moved = given.astype(compute)
         moved -= sum(lattice.combined(a.astype(compute), space.lattice) for a in wraps)
-        # Where nothing can be found, forces must not be a plausible 0.
-        return autodiff.with_derivatives(
-            inside, moved * jnp.where(usable, 1, jnp.nan).astype(compute)
-        )
+        return autodiff.with_derivatives(inside, moved)
 
+    # No pair tells of a point that cannot be found, and the force on it must not be a plausible 0.
+    spoilt = jnp.where(lost(points, tree._present), jnp.nan, 1).astype(compute)[:, None]
     named = {
         "query": ("x", movable(space.inside, space.queries, *space.wraps[:1])),
-        "point": ("y", movable(points, tree.points, *space.wraps[1:])),
+        "point": ("y", movable(points, tree.points.astype(compute) * spoilt, *space.wraps[1:])),
         "lattice": ("p", space.lattice),
         "shift": ("s", jnp.zeros(d, compute)),
     }
@@ -161,8 +170,6 @@ def _reduce(
         formula = Formula.trace(of_pair, types, "".join(sides), function.origin)
         return dataclasses.replace(formula, mutual=mutual), arrays
 
-    def marked(result: Array) -> Array:
-        bad = jnp.nan if jnp.issubdtype(result.dtype, jnp.floating) else -1
-        return jnp.where(usable, result, jnp.array(bad).astype(result.dtype))
-
-    return [*map(marked, reducing.results(function, reduce, n, traced))]
+    results = reducing.results(function, reduce, n, traced)
+    rows, shared = [space.queries, *x], [space.lattice, *closure]
+    return undefined.marked(lost(space.inside, space.asked), results, rows, shared)

@@ -28,6 +28,7 @@ def pair_reduce(
     reduce: Reduce = "sum",
     *,
     where: ArrayLike | None = None,
+    query_where: ArrayLike | None = None,
     exclude_self: bool = False,
 ) -> Any:
     """For each i, the reduction over j of `f(x[i], y[j])`, compiled, and in linear memory.
@@ -46,6 +47,7 @@ def pair_reduce(
             index and NaN comes last. Without any pair, a sum is 0, "min" is inf, "max" and
             "logsumexp" are -inf, and an index is m.
         where: Boolean, (m,): the rows of `y` that count.
+        query_where: Boolean, (n,). The other rows of `x` get the result of no pairs.
         exclude_self: Leaves out the pairs (i, i). It needs n = m.
 
     Returns:
@@ -61,10 +63,25 @@ def pair_reduce(
     arguments.require_choice(_NAME, "reduce", reduce, REDUCTIONS)
     x, y = read_side(_NAME, "x", x), read_side(_NAME, "y", y)
     function, closure = functions.trace(_NAME, "f", f, *jax.tree.map(functions.row_of, (x, y)))
-    masks = () if where is None else (entry.from_host(_NAME, "where", where),)
-    leaves = jax.tree.leaves(x), jax.tree.leaves(y)
-    results = _reduce(function, reduce, bool(exclude_self), *leaves, closure, masks)
+    x, y = jax.tree.leaves(x), jax.tree.leaves(y)
+    where = read_mask(_NAME, "where", where, "y", y[0])
+    query_where = read_mask(_NAME, "query_where", query_where, "x", x[0])
+    results = _reduce(function, reduce, bool(exclude_self), x, y, closure, where, query_where)
     return jax.tree.unflatten(function.results, results)
+
+
+def read_mask(function: str, name: str, mask: Any, of: str, rows: Array) -> Any:
+    """None, or a boolean for each of the rows of the argument `of`."""
+    if (mask := entry.from_host(function, name, mask)) is None:
+        return None
+    arguments.require_boolean(function, arguments.as_arrays(function, **{name: mask}))
+    if jnp.shape(mask) != rows.shape[:1]:
+        raise ValueError(
+            f"{function}: {name} must have shape {rows.shape[:1]}, with a value for each row of "
+            f"{of}, not {jnp.shape(mask)}. To leave out the pairs (i, i), pass exclude_self=True. "
+            "Mask other pairs inside f."
+        )
+    return mask
 
 
 def read_side(function: str, name: str, tree: Any) -> Any:
@@ -94,23 +111,17 @@ def _reduce(
     x: list,
     y: list,
     closure: list,
-    masks: tuple,
+    where: Array | None,
+    query_where: Array | None,
 ) -> list[Array]:
     n, m = x[0].shape[0], y[0].shape[0]
-    flags = arguments.as_arrays(_NAME, **dict(zip(["where"], masks, strict=False)))
-    arguments.require_boolean(_NAME, flags)
-    if (shape := flags.get("where", jnp.ones(m, bool)).shape) != (m,):
-        raise ValueError(
-            f"{_NAME}: where must have shape ({m},), with a value for each row of y, not {shape}. "
-            "To leave out the pairs (i, i), pass exclude_self=True. Mask other pairs inside f."
-        )
     operands.excluded(_NAME, exclude_self, n, m)
 
     def values(closure: Sequence[Array], *rows: Array) -> list[Array]:
         return [for_reducer(reduce, value) for value in function(closure, *rows)]
 
-    given = x, y, closure, flags.get("where"), exclude_self
-    return results(function, reduce, n, lambda: masked(values, function.origin, 0, *given))
+    given = values, function.origin, 0, x, y, closure, where, exclude_self
+    return results(function, reduce, n, lambda: masked(*given, query_where=query_where))
 
 
 def results(
@@ -137,6 +148,7 @@ def masked(
     where: Array | None = None,
     exclude_self: bool = False,
     shared: Sequence[Array] = (),
+    query_where: Array | None = None,
 ) -> tuple[Formula, list[Array]]:
     """The formula of `values(closure, *x's row, *y's row, *shared)`, and its operands.
 
@@ -146,15 +158,17 @@ def masked(
     size = y[0].shape[rank]
     dtype = jnp.int32 if jax.export.is_symbolic_dim(size) or size < 2**31 else int
     flags = [arguments.with_rank(jnp.arange(size, dtype=dtype), rank + 1)] * (2 * exclude_self)
-    flags += [] if where is None else [where]
+    masks = {side: a for side, a in {"x": query_where, "y": where}.items() if a is not None}
+    flags += masks.values()
     sides = "x" * len(x) + "y" * len(y) + "p" * len(shared) + "xy" * exclude_self
-    sides += "y" * (where is not None) + "p" * len(closure)
+    sides += "".join(masks) + "p" * len(closure)
     count = len(x) + len(y) + len(shared)
 
     def function(*given: Array) -> Outcome:
         own = given[count : count + len(flags)]
         keep = own[0] != own[1] if exclude_self else True
-        keep &= True if where is None else own[-1]
+        for mask in own[2 * exclude_self :]:
+            keep &= mask
         return keep, False, values(given[count + len(flags) :], *given[:count])
 
     arrays = functions.as_operands(rank, [*x, *y, *shared, *flags], closure)
