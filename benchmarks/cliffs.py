@@ -65,6 +65,32 @@ def _all_neighbours() -> Case:
     )
 
 
+def _in_tree(name: str, change: Function, box: float | None = None) -> Case:
+    """`change` makes the queries and the points from Gaussian rows."""
+    rows, k = 50_000, 8
+
+    def search(queries: Array, points: Array) -> Array:
+        return jaxops15.knn(queries, points, k, method="tree", box=box).distances
+
+    def error(queries: np.ndarray, points: np.ndarray, _: np.ndarray) -> Callable[[Any], float]:
+        checked = np.flatnonzero(np.isfinite(queries).all(1))[:_CHECKED_ROWS]
+        expected = np.sort(cdist(queries[checked], points))[:, :k]
+        return lambda found: worst(np.asarray(found)[checked], expected)
+
+    def inputs() -> list[np.ndarray]:
+        return [np.asarray(a, np.float32) for a in (*change(x := _gaussian(rows)), x)]
+
+    contenders = {
+        OURS: Contender("jax", jax.jit(lambda queries, points, _: search(queries, points))),
+        "Gaussian data": Contender("jax", jax.jit(lambda *given: search(given[2], given[2]))),
+    }
+    return Case(f"cliff: tree knn {name}", inputs, contenders, error, target=1 / 3)
+
+
+def _half(x: np.ndarray, value: float) -> np.ndarray:
+    return np.where(np.arange(len(x))[:, None] % 2, x, value)
+
+
 def cases(gpu: bool) -> Iterator[Case]:
     yield _case("cdist of confident softmax rows", _confident, jaxops15.cdist, cdist)
     yield _case(
@@ -88,3 +114,9 @@ def cases(gpu: bool) -> Iterator[Case]:
         cdist,
     )
     yield _all_neighbours()
+    for value in (np.inf, np.nan, 1e22):
+        yield _in_tree(f"with half the queries {value:g}", lambda x, v=value: (_half(x, v), x))
+    yield _in_tree("with half of all rows inf", lambda x: [_half(x, np.inf)] * 2)
+    yield _in_tree("in a box with half the queries nan", lambda x: (_half(x, np.nan), x), 20.0)
+    for scale in (1e-22, 1e22):
+        yield _in_tree(f"on data times {scale:g}", lambda x, s=scale: (s * x, s * x))

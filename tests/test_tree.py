@@ -83,7 +83,11 @@ def awkward(rng, m):
         "outlier": np.where(np.arange(m)[:, None] == 9, np.float32(1e30), uniform),
         "tiny": uniform * np.float32(1e-25),
         "huge": uniform * np.float32(1e30),
+        "barely tiny": uniform * np.float32(2e-15),
+        "barely huge": uniform * np.float32(5e19),
+        "two scales": np.where(np.arange(m)[:, None] % 2, uniform, uniform * np.float32(1e-22)),
         "not finite": spoilt,
+        "half infinite": np.where(np.arange(m)[:, None] % 2, uniform, np.float32(np.inf)),
         "all NaN": uniform * np.nan,
     }
 
@@ -94,6 +98,30 @@ def awkward(rng, m):
 def test_awkward_data_give_what_brute_force_does(native, rng, k):
     for x in awkward(rng, 200).values():
         assert_as_brute_force(x, x, k, exclude_self=True, where=np.arange(200) % 5 > 0)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "chebyshev"])
+@pytest.mark.cases(emulated=2)
+@pytest.mark.halved
+def test_ties_out_of_range_go_as_in_brute_force(native, wide_dtype, rng, metric):
+    limits = np.finfo(wide_dtype)
+    least_trusted, overflows = np.sqrt([limits.tiny / limits.eps, limits.max])
+    grid = on_a_grid(rng, 240, 3, low=-1).astype(wide_dtype)
+    queries, points = grid[:40], grid[40:]
+
+    def spoilt(rows, values):
+        odd = rng.choice(values, rows.shape).astype(wide_dtype)
+        return np.where(rng.uniform(size=rows.shape) < 0.4, odd, rows)
+
+    far = overflows * np.array([-300, 0.4, 700])
+    scales = [least_trusted / 3e6, least_trusted * 7, overflows * 3, overflows * 3e6]
+    for pair in (
+        *((queries * s, points * s) for s in np.array(scales, wide_dtype)),
+        (spoilt(queries, far), points),
+        (spoilt(queries, far), spoilt(points, far)),
+        (spoilt(queries, [np.inf, -np.inf, np.nan]), spoilt(points, [np.inf, -np.inf])),
+    ):
+        assert_as_brute_force(*pair, 5, metric=metric)
 
 
 def test_masks_leave_missing_neighbours(backend, rng):
@@ -154,6 +182,8 @@ def test_a_point_that_a_box_cannot_place_counts_as_nan(backend):
     x = np.float32([[0.125], [1e30], [0.875], [np.inf], [-1000.5]])
     distances, indices = knn(x[:1], x, 5, box=1.0)
     assert_equal((distances, indices), ([[0, 0.25, 0.375, np.nan, np.nan]], [[0, 2, 4, 1, 3]]))
+    distances, indices = knn(x[3:4], x, 5, box=1.0)
+    assert_equal((distances, indices), (np.full((1, 5), np.nan), [[0, 1, 2, 3, 4]]))
 
 
 @pytest.mark.every_lowering

@@ -122,8 +122,12 @@ void Group<T>::walk(uint32_t lanes, const Herd<T>* herd, const Take& take) {
 
 template <class T>
 template <int kAxes, Norm kNorm>
-void Group<T>::walk(uint32_t wanted, const Herd<T>* herd, const Take& take) {
+void Group<T>::walk(uint32_t lanes, const Herd<T>* herd, const Take& take) {
+  probe_.queries = unmoved_;
+  const uint32_t strays = bits_of(Bounds<Backend, Probe<Backend>>{probe_}.is_stray());
+  const uint32_t in_other_images = herd ? lanes & ~strays : lanes;
   const auto visit = [&](const Image& image) {
+    const uint32_t wanted = image.code == images.centre() ? lanes : in_other_images;
     Probe<Backend, kAxes, true, kNorm> probe{probe_.ruler, kAxes ? kAxes : tree_.d, {}, {}};
     probe.move(unmoved_, [&](int c) { return image.offset[c]; });
     if (!(~bits_of(probe.to_box(tree_.boxes) > bar_.high) & wanted)) return;

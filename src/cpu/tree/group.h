@@ -15,6 +15,7 @@ template <class T>
 struct VectorBackend {
   using V = Vec<T>;
   using Keys = Vec<typename Format<T>::Signed>;
+  static constexpr bool kRescalesExactly = true;  // See careful_lanes.
 
   template <class E>
   static JAXOPS_INLINE E read(const E* from) {

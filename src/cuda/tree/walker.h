@@ -15,6 +15,7 @@ template <class T>
 struct ThreadBackend {
   using V = T;
   using Keys = typename Format<T>::Signed;
+  static constexpr bool kRescalesExactly = false;
 
   template <class E>
   static JAXOPS_DEVICE E read(const E* from) {
@@ -106,6 +107,8 @@ class Walker {
   JAXOPS_DEVICE void find(int code, bool nearer_first, auto take) {
     const Herd<T> alone{};
     probe_.move(unmoved_, [&](int c) { return probe_.offset_of(images, code, lattice_, c); });
+    const bool is_stray = Bounds<Backend, Probe<Backend>>{probe_}.is_stray();
+    if (nearer_first && is_stray && code != images.centre()) return;
     TreeWalk(tree_, probe_, bar_, nearer_first ? &alone : nullptr)
         .run(1, [&](int first, int end, uint32_t) {
           JAXOPS_NO_UNROLL

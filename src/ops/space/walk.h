@@ -1,7 +1,7 @@
 // The traversal of a tree: it visits the leaves in which some lane could beat its bar.
 #pragma once
 
-#include "ops/space/probe.h"
+#include "ops/space/bounds.h"
 
 namespace jaxops {
 
@@ -24,7 +24,11 @@ class TreeWalk {
   // The bar may fall while it goes. With a herd, the nearer child comes first.
   JAXOPS_INLINE TreeWalk(const Tree<T>& tree, const Probe& probe, const Bar<Backend>& bar,
                          const Herd<T>* herd)
-      : tree_(tree), probe_(probe), bar_(bar), herd_(herd), nan_(Backend::bits(probe.has_nan())) {}
+      : tree_(tree),
+        probe_(probe),
+        bar_(bar),
+        herd_(herd),
+        strays_(Backend::bits(bounds().is_stray())) {}
 
   // Calls visit(first row, end row, lanes). No lane meets a leaf twice.
   JAXOPS_INLINE void run(uint32_t lanes, auto visit) const {
@@ -38,8 +42,7 @@ class TreeWalk {
         Node near = make(2 * split, node.begin, split, node.lanes);
         Node far = make(2 * split + 1, split, node.end, node.lanes);
         if (herd_) {
-          uint32_t agree = Backend::bits(near.state < far.state) & node.lanes;
-          uint32_t differ = Backend::bits(far.state < near.state) & node.lanes;
+          auto [agree, differ] = vote(near, far, node.lanes & ~strays_);
           const int lead = Backend::count(agree) - Backend::count(differ);
           if (lead < 0 || (lead == 0 && first_of(far) < first_of(near))) {
             const Node other = near;
@@ -72,6 +75,7 @@ class TreeWalk {
     uint32_t lanes;
   };
 
+  JAXOPS_INLINE Bounds<Backend, Probe> bounds() const { return {probe_}; }
   JAXOPS_INLINE const T* box_of(int entry) const {
     return tree_.boxes + int64_t{2} * entry * tree_.d;
   }
@@ -82,12 +86,33 @@ class TreeWalk {
     return {probe_.to_box(box_of(entry)), entry, begin, end, lanes};
   }
 
+  struct Votes {
+    uint32_t for_first, for_second;
+  };
+  // The lanes to which each is the nearer. States that have both left the range do not tell.
+  JAXOPS_INLINE Votes vote(const Node& first, const Node& second, uint32_t lanes) const {
+    const auto compare = [](V a, V b, uint32_t among) {
+      return Votes{Backend::bits(a < b) & among, Backend::bits(b < a) & among};
+    };
+    const Votes sure = compare(first.state, second.state, lanes);
+    uint32_t tied = lanes & ~(sure.for_first | sure.for_second);
+    if (!tied || !probe_.ruler.squares()) [[likely]]
+      return sure;
+    tied &= Backend::bits((first.state == 0) | (first.state == infinity<V>()));
+    if (!tied) return sure;
+    const auto roughly = [&](const Node& node) {
+      return bounds().rough(probe_.widest_to_box(box_of(node.entry)));
+    };
+    const Votes rest = compare(roughly(first), roughly(second), tied);
+    return {sure.for_first | rest.for_first, sure.for_second | rest.for_second};
+  }
+
   JAXOPS_INLINE uint32_t within(const Node& node) const {
     return ~Backend::bits(node.state > bar_.high) & node.lanes;
   }
   JAXOPS_INLINE uint32_t reaching(const Node& node) const {
     const uint32_t lanes = within(node);
-    if (!lanes || Backend::bits(node.state < bar_.low) & lanes & ~nan_) return lanes;
+    if (!lanes || Backend::bits(node.state < bar_.low) & lanes & ~strays_) return lanes;
     return lanes & exactly(node);
   }
 
@@ -98,14 +123,14 @@ class TreeWalk {
     const int32_t first = first_of(node);
     V bound = node.state;
     if (ruler.squares()) {
-      const V widest = probe_.widest_to_box(box);
       const auto trusted = (bound >= ruler.least_state) & is_finite(4 * bound);
-      bound = ruler.norm == Norm::kEuclidean ? (trusted ? Backend::root(bound) : widest)
-                                             : (trusted ? bound : widest * widest);
+      if (ruler.norm == Norm::kEuclidean) bound = Backend::root(bound);
+      if (node.lanes & ~strays_ & ~Backend::bits(trusted))
+        bound = trusted ? bound : bounds().rescaled(box, node.state);
     }
+    if (node.lanes & strays_) bound = bounds().is_stray() ? bounds().of_strays(box) : bound;
     if (Backend::read(box) > Backend::read(box + tree_.d)) bound = quiet_nan<V>();
-    const Keys key =
-        Candidate<T>::template keys_of<Keys>(probe_.has_nan() ? quiet_nan<V>() : bound);
+    const Keys key = Candidate<T>::template keys_of<Keys>(bound);
     const auto beats = (key < bar_.key) | ((key == bar_.key) & (first <= bar_.index));
     return first == kNoIndex ? 0 : Backend::bits(beats);
   }
@@ -123,7 +148,7 @@ class TreeWalk {
   const Probe& probe_;
   const Bar<Backend>& bar_;
   const Herd<T>* const herd_;
-  const uint32_t nan_;
+  const uint32_t strays_;
 };
 
 }  // namespace jaxops
