@@ -91,6 +91,30 @@ def _half(x: np.ndarray, value: float) -> np.ndarray:
     return np.where(np.arange(len(x))[:, None] % 2, x, value)
 
 
+def _padded_gradient(d: int) -> Case:
+    rows = 1024
+    is_real = np.arange(rows) < rows // 2
+
+    def gradient(x: Array, y: Array) -> Array:
+        return jax.grad(lambda x: jnp.where(is_real, jaxops15.cdist(x, y), 0).sum())(x)
+
+    def error(x: np.ndarray, padded: np.ndarray, _: np.ndarray) -> Callable[[Any], float]:
+        ends = np.float64(x[:4, None]) - padded[is_real]
+        expected = (ends / np.linalg.norm(ends, axis=-1, keepdims=True)).sum(1)
+        return lambda found: worst(found[:4], expected, is_real.sum())
+
+    def inputs() -> list[np.ndarray]:
+        x, y = np.split(np.float32(data.gaussian(np.random.default_rng(0), 2 * rows, d)), 2)
+        return [x, np.where(is_real[:, None], y, np.float32(np.nan)), y]
+
+    contenders = {
+        OURS: Contender("jax", jax.jit(lambda x, padded, _: gradient(x, padded))),
+        "Gaussian data": Contender("jax", jax.jit(lambda x, _, plain: gradient(x, plain))),
+    }
+    name = f"cliff: masked gradient with NaN padding, d = {d}"
+    return Case(name, inputs, contenders, error, target=1 / 3)
+
+
 def cases(gpu: bool) -> Iterator[Case]:
     yield _case("cdist of confident softmax rows", _confident, jaxops15.cdist, cdist)
     yield _case(
@@ -114,6 +138,7 @@ def cases(gpu: bool) -> Iterator[Case]:
         cdist,
     )
     yield _all_neighbours()
+    yield from map(_padded_gradient, (16, 768))
     for value in (np.inf, np.nan, 1e22):
         yield _in_tree(f"with half the queries {value:g}", lambda x, v=value: (_half(x, v), x))
     yield _in_tree("with half of all rows inf", lambda x: [_half(x, np.inf)] * 2)

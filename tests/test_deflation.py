@@ -146,6 +146,45 @@ def test_a_bad_row_spoils_no_other_pair_even_in_the_sample(products, rng, value)
         assert_gradients_exact(x, y, g)
 
 
+def padded(rng, n, m, d):
+    """Half of each side's rows hold NaN, and have no cotangent."""
+    x, y = sides(data.gaussian, rng, n, m, d)
+    x[n // 2 :], y[::2, -1] = np.nan, np.nan
+    g = rng.standard_normal((n, m), "float32")
+    g[n // 2 :] = g[:, ::2] = 0
+    return x, y, g
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
+def test_padding_of_nan_needs_no_repairs(products, rng, metric):
+    x, y, g = padded(rng, 70, 150, 70)
+    assert_exact(x, y, metric)
+    assert_gradients_exact(x, y, g, metric)
+    assert products.repaired.value < 0.01 * products.multiplied.value
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
+def test_infinite_rows_need_repairs_only_against_each_other(products, rng, metric):
+    x, y = sides(data.gaussian, rng, 70, 150, 70)
+    x[:20, 3], x[20:30, 69], y[:10, 3], y[10:20, 3] = np.inf, -np.inf, np.inf, -np.inf
+    x[0, 0], y[20] = np.nan, 1e15
+    assert_exact(x, y, metric)
+    assert products.repaired.value < 0.1 * products.multiplied.value
+
+
+@pytest.mark.parametrize("way", ["differences", "plain"])
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
+def test_one_cotangent_among_padding_brings_nan_to_its_own_rows_alone(isa, rng, way, metric):
+    x, y, g = padded(rng, 70, 150, 70)
+    with going_by(isa, way):
+        assert_gradients_exact(x, y, g, metric)
+        g[3, 140] = 1
+        dx, dy = map(np.isnan, jax.vjp(lambda *a: jaxops15.cdist(*a, metric), x, y)[1](g))
+    features = np.arange(70) >= (0 if metric == "euclidean" else 69)
+    np.testing.assert_array_equal(dx, np.outer(np.arange(70) == 3, features))
+    np.testing.assert_array_equal(dy, np.outer(np.arange(150) == 140, features))
+
+
 def test_batches_and_half_types(products, rng):
     x, y = (rng.standard_normal(shape, "float32") for shape in ((2, 1, 50, 40), (3, 90, 40)))
     y *= np.float32([1, 100, 1e-3])[:, None, None]
@@ -184,6 +223,7 @@ def test_the_data_choose(rng):
         (data.gaussian, True),
         (KINDS["duplicates"], False),
         (KINDS["tiny"], False),
+        (lambda *a: np.where(np.arange(3000)[:, None] % 4, np.nan, data.gaussian(*a)), True),
     ):
         with going_by(isa, "chosen") as counts:
             assert_exact(*sides(points, rng, 1500, 1500, 256))

@@ -3,6 +3,7 @@
 // Lanes run along the features and a pair's weights are broadcast from memory, so the cotangent is
 // read as it lies, whichever side is being differentiated.
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <optional>
 
@@ -114,6 +115,37 @@ class Gradient {
                  : all.window(first, depth, block.row, block.rows);
   }
 
+  // Whether each row of a block has a cotangent for any row of a chunk.
+  using Heard = std::array<bool, kBlockRows>;
+
+  // Padding is a row without any cotangent. It may hold NaN, which would send every sum down the
+  // careful path, so this makes zeros of the other side's.
+  __attribute__((noinline)) Heard silence_padding(const Patch& block, const Window& g,
+                                                  Workspace& space) const {
+    static_assert(kDepth <= kBlockRows && kBlockRows % kLanes<T> == 0);
+    Heard of_rows{}, of_columns{};
+    Vec<T> largest[kBlockRows / kLanes<T>] = {};
+    for (int r = 0; r < g.rows; ++r) {
+      const T* row = view(g.row(r), g.columns, space.staging);
+      Vec<T> in_row{};
+      for (int c = 0; c < g.columns; c += kLanes<T>) {
+        const Vec<T> sizes = abs(load(row + c, g.columns - c));
+        in_row = max_magnitude(in_row, sizes);
+        largest[c / kLanes<T>] = max_magnitude(largest[c / kLanes<T>], sizes);
+      }
+      of_rows[r] = any(in_row != 0);
+    }
+    for (int c = 0; c < g.columns; ++c) of_columns[c] = largest[c / kLanes<T>][c % kLanes<T>] != 0;
+
+    const int depth = of_x_ ? g.columns : g.rows;
+    for (int j = 0; j < depth; ++j) {
+      if ((of_x_ ? of_columns : of_rows)[j]) continue;
+      for (int c = 0; c < block.features; c += kPullWidth)
+        std::fill_n(space.other + c * depth + j * kPullWidth, kPullWidth, 0);
+    }
+    return of_x_ ? of_rows : of_columns;
+  }
+
   void add_chunk(const Patch& block, int64_t first, Workspace& space) const {
     const int depth = std::min<int64_t>(kDepth, other_count_ - first);
     pack(window(block, of_x_ ? problem_.y : problem_.x, first, depth), kPullWidth, space.other);
@@ -132,6 +164,7 @@ class Gradient {
     const int tiles = ceil_div(block.features, kPullWidth) * ceil_div(block.rows, kPullRows);
     const int share = ceil_div(g.rows, tiles);
 
+    std::optional<Heard> heard;
     for (int c = 0; c < block.features; c += kPullWidth) {
       const int vectors = std::min<int>(kPullVectors, ceil_div(block.features - c, kLanes<T>));
       const T* other = space.other + c * depth;
@@ -139,17 +172,25 @@ class Gradient {
         for (Window& pending : next) prefetch(pending.take_rows(share));
         const int rows = std::min(kPullRows, block.rows - top);
         const int corner = c * block.rows + top * kPullWidth;
-        terms_->pull(space.own + corner, rows, vectors, other, depth,
-                     {space.weights + top * own_step, own_step, other_step}, space.sums);
+        const auto pull = [&] {
+          terms_->pull(space.own + corner, rows, vectors, other, depth,
+                       {space.weights + top * own_step, own_step, other_step}, space.sums);
+        };
+        pull();
 
         for (int r = 0; r < rows; ++r) {
           for (int lane = 0; lane < vectors * kLanes<T>; lane += kLanes<T>) {
             const int at = corner + r * kPullWidth + lane;
             Vec<T> sum = load(space.sums + (at - corner)), total = load(space.totals + at);
             if (any(~is_finite(sum))) [[unlikely]] {
+              if (!heard) heard = silence_padding(block, g, space), pull();
+              sum = (*heard)[top + r] ? load(space.sums + (at - corner)) : Vec<T>{};
               const int64_t pair = (top + r) * (of_x_ ? g.stride : 1);
-              sum = terms_->pull_carefully(load(space.own + at), other + lane, depth,
+              if (any(~is_finite(sum))) {
+                sum =
+                    terms_->pull_carefully(load(space.own + at), other + lane, depth,
                                            g.first + pair, distances + pair, of_x_ ? 1 : g.stride);
+              }
             }
             carry(total, sum += load(space.rests + at));
             store(space.totals + at, total), store(space.rests + at, sum);

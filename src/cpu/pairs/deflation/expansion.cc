@@ -92,6 +92,19 @@ void add_run(const float* rows, int count, const float* panel, int steps, float*
   }
 }
 
+// Fills in the last run of a row that a frame could not split. A finite one has all its pairs
+// repaired. Infinity or NaN becomes the square of each pair, and needs no repair, unless infinity
+// meets infinity: only then do the two bounds overflow.
+void mark_out_of_range(const float* row, int d, float* last) {
+  constexpr float kHalfOfOverflow = 0x1p127f;
+  V sizes{};
+  for (int k = 0; k < d; k += kLanes<float>)
+    sizes = max_magnitude(sizes, abs(load(row + k, d - k)));
+  const bool finite = !any(~is_finite(sizes));
+  last[kOwnTerms] = finite ? 0 : any(sizes != sizes) ? quiet_nan<float>() : infinity<float>();
+  last[kBound] = finite ? infinity<float>() : kHalfOfOverflow;
+}
+
 }  // namespace
 
 Expansion::Expansion(const PairProblem& problem, Square square, double splits)
@@ -166,6 +179,7 @@ void Expansion::split_rows(const Frame& frame, Matrix rows, int count, int room,
     }
     last[kOwnTerms] = sum_of_lanes<double>(own[0] + own[1]);
     last[kBound] = sum_of_lanes<float>(bound) + 2 * least * least;
+    if (least != least) mark_out_of_range(view(rows.row(i), d_, rest), d_, last);
   }
 }
 
@@ -223,10 +237,10 @@ void Expansion::fill_panel(int directions, const float* rows, const float* panel
     uint64_t doubts = 0;
     JAXOPS_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
-      doubts |= uint64_t{bits_of(~(squares[v] > rows[kBound] + of_b(kBound, v)))} << v * kStep;
+      doubts |= uint64_t{bits_of(squares[v] <= rows[kBound] + of_b(kBound, v))} << v * kStep;
       store(out + v * kStep, square.rooted
                                  ? sqrt(squares[v])
-                                 : min(squares[v] * square.factor, splat<V>(square.limit)));
+                                 : min(splat<V>(square.limit), squares[v] * square.factor));
     }
     if (doubts || !direct) [[unlikely]]
       finish_edge(block, i, j, out, doubts);

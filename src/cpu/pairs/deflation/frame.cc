@@ -12,6 +12,8 @@ namespace {
 constexpr int kFitted = 48, kTried = 32, kSampled = kFitted + 2 * kTried;
 // A rough direction does nearly as well as the best one.
 constexpr int kPowerSteps = 3;
+// The rows that are tried for a place in the sample. More would see through more padding.
+constexpr int kMostDraws = 16;
 
 // Of term(vector's first element), over whole vectors.
 template <class T>
@@ -35,6 +37,7 @@ struct Sample {
   std::vector<float> values;
 
   float* operator[](int i) { return &values[i * stride]; }
+  bool is_finite(int i) { return square_between(i, i) == 0; }
   // NaN becomes infinity.
   float square_between(int i, int j) {
     const float *a = (*this)[i], *b = (*this)[j];
@@ -51,10 +54,14 @@ Frame::Frame(Matrix rows, int64_t count, Matrix others, int64_t other_count, int
              const Prices& prices)
     : d_(d), stride_(round_up(d, 2 * kLanes<float>)), centre_(stride_), price_(INFINITY) {
   Sample sample{stride_, std::vector<float>(kSampled * stride_)};
-  for (int i = 0; i < kSampled; ++i) {  // Golden steps fall in with no period of the data.
-    const double place = std::fmod(i * std::numbers::phi, 1);
+  // Golden steps fall in with no period of the data. A row that is not finite, such as padding,
+  // needs few repairs or none, and so says nothing about the price.
+  for (int i = 0; i < kSampled; ++i) {
     const bool own = i < kFitted + kTried;
-    read(own ? rows.row(place * count) : others.row(place * other_count), d, sample[i]);
+    for (int draw = 0; draw == 0 || (draw < kMostDraws && !sample.is_finite(i)); ++draw) {
+      const double place = std::fmod((i + draw * kSampled) * std::numbers::phi, 1);
+      read(own ? rows.row(place * count) : others.row(place * other_count), d, sample[i]);
+    }
   }
 
   // A row that is far from most of a few others is an outlier, and has no say.

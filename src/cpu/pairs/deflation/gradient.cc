@@ -266,10 +266,14 @@ class ProductGradient {
   __attribute__((noinline)) void repair(const Task& task, int row, int64_t other, float weight,
                                         float g, float distance) const {
     if (jaxops15_forced_products) ++jaxops15_repaired;
+    double* const to = task.repairs + row * stride_;
+    if (square_.rooted && !is_finite(distance)) {  // It has no direction, along any feature.
+      std::fill_n(to, stride_, quiet_nan<double>());
+      return;
+    }
     float staging[2][Frame::kMostFeatures];
     const float* a = view(task.batch[own_].row(task.first + row), d_, staging[0]);
     const float* b = view(task.batch[other_].row(other), d_, staging[1]);
-    double* const to = task.repairs + row * stride_;
     for (int k = 0; k < d_; k += kStep) {
       float terms[kStep] = {}, rests[kStep] = {};
       const V fast = weight * (load(a + k, d_ - k) - load(b + k, d_ - k));
