@@ -298,6 +298,37 @@ def test_a_missing_compiler(tmp_path, monkeypatch):
     assert f(1.0) == 53
 
 
+def test_a_compiler_that_lacks_cxx20_gives_way_to_the_next(folder, tmp_path, monkeypatch):
+    def install(name, script):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho {name} >> '{tmp_path}/runs'\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+
+    def runs_for(source):
+        (tmp_path / "runs").write_text("")
+        assert backends.build(program(source), "cpu", compilers.for_cpu("baseline"))
+        return (tmp_path / "runs").read_text().split()
+
+    real = f"PATH='{os.environ['PATH']}' exec {os.environ.get('CXX') or 'c++'} \"$@\""
+    monkeypatch.setenv("CXX", "")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(compilers, "_from_pip", list)
+    install("c++", "echo 'error: unrecognized command line option -std=c++20' >&2; exit 1")
+    install("g++", "echo 'xcode-select: note: No developer tools were found' >&2; exit 1")
+    with pytest.raises(RuntimeError, match=r"unrecognized command.*No developer.*\[compiler\]"):
+        runs_for("return x;")
+
+    monkeypatch.setattr(compilers, "_from_pip", lambda: [[str(tmp_path / "zig")]])
+    install("zig", real)
+    assert runs_for("return x;")[-1] == "zig"
+    assert runs_for("return x;") == []
+
+    install("c++", real)
+    (tmp_path / "runs").write_text("")
+    with pytest.raises(compilers.Rejected, match="nonsense"):
+        compilers.for_cpu("baseline").compile("nonsense")
+    assert set((tmp_path / "runs").read_text().split()) == {"c++"}
+
+
 def test_a_platform_without_native_kernels(monkeypatch):
     def lower(platform):
         soft.trace(jnp.ones(3), 1.0).lower(lowering_platforms=(platform,))

@@ -42,6 +42,8 @@ _NVRTC_FLAGS += ["--diag-error=117,940"]
 _SEARCH_PATHS = ["CPATH", "CPLUS_INCLUDE_PATH"]
 # With -H, GCC and Clang print each header after a dot for each level of nesting.
 _LISTED_HEADER = re.compile(r"^\.+ (.+)$", re.MULTILINE)
+# A compiler that rejects this is at fault itself.
+_PROBE = '#include "custom/cpu.h"\n'
 
 
 class Rejected(Exception):
@@ -49,8 +51,10 @@ class Rejected(Exception):
 
 
 class Compiler(Protocol):
-    name: str
     identity: Any  # JSON for all that decides the code, besides the text and the headers.
+
+    @property
+    def name(self) -> str: ...
 
     def compile(self, text: str) -> bytes: ...
 
@@ -95,27 +99,74 @@ def _from_pip() -> list[list[str]]:
     ]
 
 
+def _no_compiler(reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"compiling your own code needs a C++20 compiler, but {reason}. Install g++ or clang++, "
+        'run pip install "jaxops15[compiler]", or set CXX to the path of one.'
+    )
+
+
+def _stamps(command: Sequence[str]) -> list[tuple[int, int]]:
+    """An upgrade changes the file. Asking for the version would cost a warm start a process."""
+    programs = [os.stat(found) for found in map(shutil.which, command) if found]
+    return [(status.st_size, status.st_mtime_ns) for status in programs]
+
+
+def _execute(command: Sequence[str], text: str, *flags: str) -> str:
+    """Returns the log."""
+    try:
+        run = subprocess.run(
+            [*command, f"-I{include_folder()}", *flags],
+            input=text,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env={**os.environ, "LC_ALL": "C"},
+        )
+    except OSError as error:
+        raise Rejected(str(error)) from None
+    if run.returncode:
+        raise Rejected(run.stderr)
+    return run.stderr
+
+
+def _fault_of(command: Sequence[str]) -> str | None:
+    """Why a compiler cannot make a library of our headers alone, if it cannot."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        try:
+            _execute(command, _PROBE, "-o", os.path.join(folder, "probe.so"))
+        except Rejected as rejection:
+            lines = str(rejection).strip().splitlines() or ["it failed in silence"]
+            return next((line for line in lines if "error" in line), lines[0])
+    return None
+
+
 class SystemCompiler:
-    """The one that CXX names, or else the first that is found. `flags` come after the text."""
+    """The one that CXX names, or else the first that works. `flags` come after the text.
+
+    A compiler is put to the test only once it has rejected a text, so a good one costs no time.
+    """
 
     def __init__(self, flags: Sequence[str]) -> None:
         chosen = shlex.split(os.environ.get("CXX", ""))
-        commands = [chosen] if chosen else [["c++"], ["g++"], ["clang++"], *_from_pip()]
-        usable = ([path, *rest] for first, *rest in commands if (path := shutil.which(first)))
-        if (command := next(usable, None)) is None:
-            raise RuntimeError(
-                "compiling your own code needs a C++20 compiler, but "
-                + (f"CXX names {chosen[0]!r}, which is no program" if chosen else "PATH has none")
-                + '. Install g++ or clang++, run pip install "jaxops15[compiler]", or set CXX to '
-                "the path of one."
+        names = [chosen] if chosen else [["c++"], ["g++"], ["clang++"], *_from_pip()]
+        found = [[path, *rest] for first, *rest in names if (path := shutil.which(first))]
+        if not found:
+            raise _no_compiler(
+                f"CXX names {chosen[0]!r}, which is no program" if chosen else "PATH has none"
             )
-        self.name = pathlib.Path(command[0]).name
-        self._command = [*command, *_CPU_FLAGS, "-xc++", "-", "-xnone", *flags]
-        # An upgrade changes the file. Asking for the version would cost a warm start a process.
-        programs = [os.stat(found) for found in map(shutil.which, command) if found]
-        stamps = [(status.st_size, status.st_mtime_ns) for status in programs]
+        commands = [[*command, *_CPU_FLAGS, "-xc++", "-", "-xnone", *flags] for command in found]
+        self._command, *self._others = commands
+        self._faults: list[str] = []
+        self._is_proven = False
         paths = [os.environ.get(name) for name in _SEARCH_PATHS]
-        self.identity = [self._command, stamps, paths, platform.machine(), platform.libc_ver()]
+        # Together, the candidates decide which of them compiles.
+        self.identity = [commands, [*map(_stamps, found)], paths]
+        self.identity += [platform.machine(), platform.libc_ver()]
+
+    @property
+    def name(self) -> str:
+        return pathlib.Path(self._command[0]).name
 
     def compile(self, text: str) -> bytes:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -130,17 +181,17 @@ class SystemCompiler:
 
     def _run(self, text: str, *flags: str) -> str:
         """Returns the log."""
-        run = subprocess.run(
-            [*self._command, f"-I{include_folder()}", *flags],
-            input=text,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            env={**os.environ, "LC_ALL": "C"},
-        )
-        if run.returncode:
-            raise Rejected(run.stderr)
-        return run.stderr
+        while True:
+            try:
+                return _execute(self._command, text, *flags)
+            except Rejected:
+                if self._is_proven or (fault := _fault_of(self._command)) is None:
+                    self._is_proven = True
+                    raise
+            self._faults.append(f"{self._command[0]} does not work ({fault})")
+            if not self._others:
+                raise _no_compiler(", and ".join(self._faults))
+            self._command = self._others.pop(0)
 
     def load(self, code: bytes, symbols: Sequence[str]) -> list[int]:
         # A private copy, since damage to a file that is mapped would crash the process. Either of
