@@ -51,8 +51,10 @@ def test_importing_does_not_start_the_back_end():
     assert output == "3 0.25\n"
 
 
-@pytest.mark.parametrize("version", [(0, 1), (1, 9)])
-def test_a_jax_that_cannot_load_the_kernels_is_told_so_and_keeps_working(version, tmp_path):
+@pytest.mark.parametrize(("version", "outdated"), [((0, 1), "JAX"), ((1, 9), "jaxops15")])
+def test_a_jax_that_cannot_load_the_kernels_is_told_so_and_keeps_working(
+    version, outdated, tmp_path
+):
     header = tmp_path / "xla/ffi/api/c_api.h"
     header.parent.mkdir(parents=True)
     header.write_text(
@@ -69,8 +71,38 @@ def test_a_jax_that_cannot_load_the_kernels_is_told_so_and_keeps_working(version
         print(jax.numpy.add(1, 2))
     """
     assert re.fullmatch(
-        r"jaxops15 was built for XLA FFI.*Upgrade JAX.*\n3\n", run_code(source, tmp_path)
+        rf"jaxops15 was built for XLA FFI.*Upgrade {outdated}.*\n3\n", run_code(source, tmp_path)
     )
+
+
+def test_xla_itself_says_which_versions_are_too_old():
+    source = """
+        import ctypes, sys, types, jax
+        from jaxops15._core import native
+
+        class Metadata(ctypes.Structure):
+            _fields_ = ("headers", ctypes.c_void_p * 3), ("version", ctypes.c_int * 2)
+        class Extension(ctypes.Structure):
+            _fields_ = ("header", ctypes.c_void_p * 3), ("metadata", ctypes.POINTER(Metadata))
+        class Frame(ctypes.Structure):
+            _fields_ = ("size", ctypes.c_size_t), ("extension", ctypes.POINTER(Extension))
+
+        @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(Frame))
+        def handler(frame):  # It only says which version it was built for.
+            frame[0].extension[0].metadata[0].version = module.ffi_version
+
+        for minor in (0, 1):
+            module = sys.modules[f"jaxops15._{minor}"] = types.ModuleType(f"jaxops15._{minor}")
+            module.ffi_version, module.custom_handler = (0, minor), jax.ffi.pycapsule(handler)
+            try:
+                print(native._import(f"_{minor}").ffi_version)
+            except ImportError as error:
+                print(error)
+        print(jax.numpy.add(1, 2))
+    """
+    refusal, *rest = run_code(source).splitlines()
+    assert re.fullmatch(r"jaxops15 was built for XLA FFI 0\.0, .*Upgrade jaxops15.*", refusal)
+    assert rest == ["(0, 1)", "3"]
 
 
 def test_a_gpu_without_the_cuda_module_gets_the_reference_and_one_warning(monkeypatch):

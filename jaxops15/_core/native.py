@@ -55,20 +55,37 @@ def _runtime_ffi_version() -> tuple[int, int]:
     return int(major), int(minor)
 
 
+def _xla_accepts(module: ModuleType) -> bool:
+    """Only XLA knows its oldest version, and it tells by refusing a handler.
+
+    JAX's own function would put the question off until the back end starts, where a refusal stops
+    all of JAX. A jaxlib without this private one gets the benefit of the doubt.
+    """
+    try:
+        register = importlib.import_module("jaxlib._jax").register_custom_call_target
+        register(f"{module.__name__}.probe", module.custom_handler, "cpu", api_version=1)
+    except jax.errors.JaxRuntimeError as error:
+        return "API version" not in str(error)
+    except (ImportError, AttributeError, TypeError):
+        pass
+    return True
+
+
 def _import(name: str) -> ModuleType:
     """A compiled module that this JAX can load.
 
-    XLA accepts a handler of too new a version in silence, and then fails to start its back end.
+    JAX takes a handler of any version in silence, and may then fail to start its back end.
     """
     module = importlib.import_module(f"jaxops15.{name}")
     built, running = module.ffi_version, _runtime_ffi_version()
-    if built[0] != running[0] or built > running:
-        raise ImportError(
-            f"jaxops15 was built for XLA FFI {built[0]}.{built[1]}, which JAX {jax.__version__} "
-            f"(FFI {running[0]}.{running[1]}) cannot load. Upgrade JAX, or rebuild jaxops15 "
-            "against this one with pip install --no-build-isolation."
-        )
-    return module
+    if built == running or (built[0] == running[0] and built < running and _xla_accepts(module)):
+        return module
+    raise ImportError(
+        f"jaxops15 was built for XLA FFI {built[0]}.{built[1]}, which JAX {jax.__version__} "
+        f"(FFI {running[0]}.{running[1]}) cannot load. "
+        f"Upgrade {'JAX' if built > running else 'jaxops15'}, or rebuild jaxops15 against this JAX "
+        "with pip install --no-build-isolation."
+    )
 
 
 def handlers_of(module: ModuleType) -> dict[str, object]:
