@@ -3,6 +3,7 @@
 Its shapes come from the kernel's signature, and its attributes and dtypes from its saved program.
 """
 
+import copy
 import dataclasses
 import functools
 import pathlib
@@ -24,7 +25,7 @@ SIZES = {"n": 5, "m": 7, "d": 3, "i": 6, "r": 4}
 
 _SAVED = pathlib.Path(__file__).parents[1] / "tests" / "saved"
 _DTYPES = {"i1": "bool", "i32": "int32"}  # Any other is the call's floating type.
-_SEARCHES = "tree_neighbours", "tree_pairs"
+_SEARCHES = "tree_neighbours", "tree_pairs", "tree_neighbours_v2", "tree_pairs_v2"
 _PLACEHOLDERS = {
     "kernel_sum_vjp_v": (6, 7),
     "kernel_sum_jvp": (5,),
@@ -46,6 +47,12 @@ HANDLED: dict[str, Any] = KERNELS | {
         "kernel_sum_vjp_w": "nc,ne,mf,nc,ns,ud->nd",
     }.items()
 }
+# Nor have the first searches, which lack the last operand.
+for _name in _SEARCHES[:2]:
+    HANDLED[_name] = copy.copy(KERNELS[f"{_name}_v2"])
+    _signature = copy.copy(HANDLED[_name].signature)
+    _signature.operands = _signature.operands[:-1]
+    HANDLED[_name].name, HANDLED[_name].signature = _name, _signature
 
 
 @dataclasses.dataclass(frozen=True)

@@ -117,6 +117,6 @@ def test_a_program_that_a_release_saved_still_runs(path, native):
 
 
 def test_a_new_target_gets_its_saved_program_from_the_table(tmp_path):
-    path = tmp_path / f"{target('tree_neighbours')}.npz"
+    path = tmp_path / f"{target('tree_neighbours_v2')}.npz"
     save(named("build_tree", "radius_neighbors"), path)
     assert_still_runs(path, "cpu")

@@ -1,12 +1,17 @@
 #include "targets/space.h"
 
+#include <algorithm>
+
 #include "common/check.h"
+#include "ops/space/reduction.h"
 #include "targets/targets.h"
 
 namespace jaxops {
 namespace {
 
 using enum Reader::Type;
+
+constexpr size_t kWraps = 2;  // Operands: the queries' and the points'.
 
 // `array` is Reader::operand or Reader::result.
 TreeArrays read_tree(Reader& read, auto array, size_t first) {
@@ -20,7 +25,7 @@ TreeArrays read_tree(Reader& read, auto array, size_t first) {
 }
 
 // The operands are those of a Space; which point each query leaves out; for pairs, their offsets;
-// and with a lattice, the wraps.
+// and with a lattice, the wraps, and from the second version on the basis.
 SearchProblem read_search(Reader& read, const Call& call, Search search) {
   SearchProblem problem{};
   problem.search = search;
@@ -43,11 +48,36 @@ SearchProblem read_search(Reader& read, const Call& call, Search search) {
     problem.query_wraps = read.operand(next, "nd", kInt32);
     problem.point_wraps = read.operand(next + 1, "md", kInt32);
   }
+  next += kWraps;
+  if (next < call.operands.size()) problem.space.basis = read.operand(next, "dd", kInt32);
   return problem;
 }
 
-size_t operand_count(const Call& call, size_t without_wraps) {
-  return without_wraps + 2 * (call.operands.size() > without_wraps);
+size_t operand_count(const Call& call, size_t without_box, size_t of_box) {
+  return without_box + of_box * (call.operands.size() > without_box);
+}
+
+std::optional<Problem> neighbours(const Call& call, size_t of_box) {
+  Reader read(call, operand_count(call, kSpaceOperands + 1, of_box), 4, false);
+  SearchProblem problem =
+      read_search(read, call, Search(choice(call, "search", {"nearest", "within"})));
+  problem.distances = read.result(0, "nk", kCompute);
+  problem.indices = read.result(1, "nk", kIndex);
+  problem.shifts = read.result(2, "nks", kInt32);
+  problem.result = problem.counts = read.result(3, "n", kIndex);
+  problem.k = read.size('k');
+  check(problem.k > 0 || problem.search == Search::kWithin, "cannot find 0 neighbours");
+  return read.finish(problem, false, 3);
+}
+
+std::optional<Problem> pairs(const Call& call, size_t of_box) {
+  Reader read(call, operand_count(call, kSpaceOperands + 2, of_box), 3, false);
+  SearchProblem problem = read_search(read, call, Search::kPairs);
+  problem.result = problem.sources = read.result(0, "k", kIndex);
+  problem.indices = read.result(1, "k", kIndex);
+  problem.shifts = read.result(2, "ks", kInt32);
+  problem.k = read.size('k');
+  return read.finish(problem);
 }
 
 }  // namespace
@@ -75,27 +105,33 @@ std::optional<Problem> tree(const Call& call) {
   return read.finish(problem);
 }
 
-std::optional<Problem> tree_neighbours(const Call& call) {
-  Reader read(call, operand_count(call, kSpaceOperands + 1), 4, false);
-  SearchProblem problem =
-      read_search(read, call, Search(choice(call, "search", {"nearest", "within"})));
-  problem.distances = read.result(0, "nk", kCompute);
-  problem.indices = read.result(1, "nk", kIndex);
-  problem.shifts = read.result(2, "nks", kInt32);
-  problem.result = problem.counts = read.result(3, "n", kIndex);
-  problem.k = read.size('k');
-  check(problem.k > 0 || problem.search == Search::kWithin, "cannot find 0 neighbours");
-  return read.finish(problem, false, 3);
+// A box takes about a microsecond, which is less than scheduling it would. So this does the work.
+std::optional<Problem> reduce_basis(const Call& call) {
+  Reader read(call, 1, 3, false);
+  const Operand given = read.operand(0, "dd", kCompute), vectors = read.result(0, "dd", kCompute);
+  const Operand basis = read.result(1, "dd", kInt32), inverse = read.result(2, "dd", kInt32);
+  const int64_t d = read.size('d'), periodic = call.attributes.integer("periodic");
+  check(d >= 1 && d <= kMostAxes, "a lattice has from 1 to ", kMostAxes, " dimensions, not ", d);
+  const auto& shape = call.operands[0].shape;
+  for (const Array& result : call.results)
+    check(std::ranges::equal(result.shape, shape), "each result must have the shape ", shape);
+  const auto reduce = [&]<class T>(const T* from) {
+    for (int64_t at = 0; at < element_count(shape); at += d * d) {
+      BasisReduction<T>(from + at, d, periodic)
+          .store(static_cast<T*>(vectors.first.data) + at,
+                 static_cast<int32_t*>(basis.first.data) + at,
+                 static_cast<int32_t*>(inverse.first.data) + at);
+    }
+  };
+  check(size_of(given.first.dtype) >= 4, "a lattice must be float32 or float64");
+  visit_compute_type(read.compute(),
+                     [&]<class T>(T) { reduce(static_cast<const T*>(given.first.data)); });
+  return std::nullopt;
 }
 
-std::optional<Problem> tree_pairs(const Call& call) {
-  Reader read(call, operand_count(call, kSpaceOperands + 2), 3, false);
-  SearchProblem problem = read_search(read, call, Search::kPairs);
-  problem.result = problem.sources = read.result(0, "k", kIndex);
-  problem.indices = read.result(1, "k", kIndex);
-  problem.shifts = read.result(2, "ks", kInt32);
-  problem.k = read.size('k');
-  return read.finish(problem);
-}
+std::optional<Problem> tree_neighbours_v1(const Call& call) { return neighbours(call, kWraps); }
+std::optional<Problem> tree_pairs_v1(const Call& call) { return pairs(call, kWraps); }
+std::optional<Problem> tree_neighbours(const Call& call) { return neighbours(call, kWraps + 1); }
+std::optional<Problem> tree_pairs(const Call& call) { return pairs(call, kWraps + 1); }
 
 }  // namespace jaxops

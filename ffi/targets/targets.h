@@ -18,6 +18,7 @@ Adapter cdist_vjp_x1, cdist_vjp_x2, cdist_jvp_x1, cdist_jvp_x2;
 Adapter kernel_sum_v1, kernel_sum_vjp_x_v1, kernel_sum_vjp_y_v1, kernel_sum_vjp_w_v1;
 Adapter kernel_sum, kernel_sum_vjp_x, kernel_sum_vjp_y, kernel_sum_vjp_v;
 Adapter tree, tree_neighbours, tree_pairs, select_ranks, searchsorted;
+Adapter tree_neighbours_v1, tree_pairs_v1, reduce_basis;
 Adapter kernel_sum_jvp, kernel_sum_hvp_x, kernel_sum_hvp_y;
 
 // A name without a version is the first.
@@ -43,12 +44,15 @@ inline constexpr PairTarget kPairTargets[] = {{"cdist", cdist},
                                               {"kernel_sum_vjp_x_v2", kernel_sum_vjp_x},
                                               {"kernel_sum_vjp_y_v2", kernel_sum_vjp_y},
                                               {"kernel_sum_vjp_v", kernel_sum_vjp_v},
-                                              {"tree_neighbours", tree_neighbours},
-                                              {"tree_pairs", tree_pairs}};
+                                              {"tree_neighbours", tree_neighbours_v1},
+                                              {"tree_pairs", tree_pairs_v1},
+                                              {"tree_neighbours_v2", tree_neighbours},
+                                              {"tree_pairs_v2", tree_pairs}};
 inline constexpr PairTarget kCpuPairTargets[] = {
     {"kernel_sum_jvp", kernel_sum_jvp},     {"kernel_sum_hvp_x", kernel_sum_hvp_x},
     {"kernel_sum_hvp_y", kernel_sum_hvp_y}, {"tree", tree},
-    {"select_ranks", select_ranks},         {"searchsorted", searchsorted}};
+    {"select_ranks", select_ranks},         {"searchsorted", searchsorted},
+    {"reduce_basis", reduce_basis}};
 
 // In the order of RowProblem::Kind.
 inline constexpr std::string_view kRowTargets[] = {"sort",   "argsort", "sort_key_val", "top_k",

@@ -9,7 +9,7 @@ from jax import Array
 from jaxops15._core import arguments, mesh_axes
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call
-from jaxops15._pairs import kernels, operands
+from jaxops15._pairs import kernels, operands, radii
 from jaxops15._pairs.formulas import metrics as users
 from jaxops15._pairs.operands import Spec
 from jaxops15._pairs.scan import scan
@@ -54,6 +54,7 @@ def brute_force(
         sides = {"queries": ("nd", rows["queries"]), "points": ("md", rows["points"])}
         results, masks, dtype = users.nearest(spec, parameter, k, exclude_self, sides | others)
         if radius is not None:
+            radius = radii.widened(radius, dtype, results[0].dtype)
             counts = users.count(spec, parameter, radius, exclude_self, sides | others)
     else:
         x1, x2, w, call, dtype, masks = operands.prepare(spec, rows, parameter, others)
@@ -61,7 +62,8 @@ def brute_force(
         given = x1, x2, *(arguments.with_rank(a, x1.ndim - 1) for a in (present, excluded)), *w
         results = kernel(*given, call=call.unrounded().with_attributes(k=k))
         if radius is not None:
-            counts = _count(call.unrounded(), *jax.lax.stop_gradient((radius, *given)))
+            radius = radii.widened(radius, dtype, results[0].dtype)
+            counts = _count(call.unrounded(), radius, *jax.lax.stop_gradient(given))
     asked = masks.get("query_where")
     if counts is not None and asked is not None:
         counts = jnp.where(asked, counts, 0)
@@ -69,11 +71,15 @@ def brute_force(
 
 
 def _count(
-    call: Call, radius: Any, x1: Array, x2: Array, present: Array, excluded: Array, *w: Array
+    call: Call, radius: Array, x1: Array, x2: Array, present: Array, excluded: Array, *w: Array
 ) -> Array:
+    # Weights rule out distances from products, whose last bits are not those of the lists.
+    if not w and dict(call.attributes)["metric"] in ("euclidean", "sqeuclidean", "cosine"):
+        w = (arguments.with_rank(jnp.ones(x1.shape[-1], call.dtype), x1.ndim),)
+
     def step(queries: Array, points: Array, present: Array, indices: Array) -> Array:
         distances = kernels.distances(queries[..., 0, :], points[..., 0, :, :], *w, call=call)
-        near = (distances <= jnp.asarray(radius).astype(call.dtype)) & present[..., 0]
+        near = (distances <= radius) & present[..., 0]
         return (near & (indices[..., 0] != excluded[..., None])).sum(-1)
 
     x2, present = mesh_axes.gathered(x2, [-2]), mesh_axes.gathered(present)

@@ -14,6 +14,7 @@ from jaxops15._space import search
 from jaxops15._space import space as spaces
 from jaxops15._space import tree as trees
 from jaxops15._space.lattice import Box, Periodic
+from jaxops15._space.points import Points
 from jaxops15._space.tree import Tree
 
 
@@ -69,45 +70,45 @@ def knn(
     static = spec, k, bool(exclude_self), method
     if not by_tree(spec, parameter, tree, required=method == "tree"):
         static = *static[:3], "brute"
-    elif method == "tree" or tree._periodic or (tree._nodes and method == "auto"):
+    elif method == "tree" or tree.periodic or (tree.nodes and method == "auto"):
         spaces.check_images(spec, tree, None)
         return _in_tree(*static, queries, tree, query_where)
-    return _knn(*static, parameter, queries, tree.points, tree._present, query_where)
+    return _knn(*static, parameter, queries, tree.points, tree.present, query_where)
 
 
 def read_metric(
-    function: str, queries: Any, tree: Tree, p: Any, metric: Any, dtype: Any, *parameters: Any
+    function: str, queries: Any, tree: Points, p: Any, metric: Any, dtype: Any, *parameters: Any
 ) -> tuple[Spec, Any]:
-    if not tree._nodes:
-        operands.warn_of_pair_masks(function, queries, tree.points, where=tree._present)
+    if not tree.nodes:
+        operands.warn_of_pair_masks(function, queries, tree.points, where=tree.present)
     if callable(metric):
         rows = {"queries": queries, "points": tree.points}
         return users.metric(function, p, metric, dtype, *parameters, **rows)
     return operands.split(function, metric, p, dtype, *parameters)
 
 
-def by_tree(spec: Spec, parameter: Any, tree: Tree, required: bool) -> bool:
+def by_tree(spec: Spec, parameter: Any, tree: Points, required: bool) -> bool:
     """Whether a tree can serve. A box requires that too."""
     fits = spec.metric in spaces.METRICS and parameter is None
-    if not fits and (required or tree._periodic):
+    if not fits and (required or tree.periodic):
         raise ValueError(
             f"{spec.function}: a tree or a box needs one of the metrics {', '.join(spaces.METRICS)}"
             ", without w. To weight the axes, scale the points and the box."
         )
-    return fits and (required or bool(tree._periodic) or trees.serves(tree.points.shape[-1]))
+    return fits and (required or bool(tree.periodic) or trees.serves(tree.points.shape[-1]))
 
 
 @jax.jit(static_argnums=(0, 1, 2, 3))
 def _in_tree(
-    spec: Spec, k: int, exclude_self: bool, method: str, queries: Any, tree: Tree, query_where: Any
+    spec: Spec, k: int, exclude_self: bool, method: str, queries: Any, tree: Points, query_where: Any
 ) -> Neighbors:
-    space = spaces.prepare(spec, queries, tree, None, query_where, sort=method != "brute")
+    space = spaces.prepare(spec, queries, tree, None, query_where, sort=method != "brute", may_doubt=True)
     check_sizes(m := tree.points.shape[-2], k)
     excluded = space.excluded(spec.function, exclude_self)
     found = Neighbors(
         *(a[..., :k] for a in search.neighbours(space, "nearest", max(k, 1), excluded)[:2])
     )
-    found = finished(found, m, exclude_self or tree._present is not None, space.asked)
+    found = finished(found, m, exclude_self or tree.present is not None, space.asked)
     return Neighbors(arguments.rounded(found.distances, space.dtype), found.indices)
 
 

@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops15._core import arguments, entry
+from jaxops15._pairs.tree.reduction import LEAST_SQUARED_SINE
 
 # As in src/ops/space/images.h.
 MOST_IMAGES = 1 << 20
@@ -21,6 +22,11 @@ MOST_IMAGES = 1 << 20
 _MOST_CELLS = {4: 2.0**20, 8: 2.0**29}
 # How far outside the cell rounding may leave a point, as a fraction of it.
 _MARGIN = 1 / 128
+# A point that lies below the cell by no more than this fraction of it stays there. Moved to the far
+# side, it would be rounded as the box's length is. The others grow by at most 3 times. More would
+# mean more images to try, and a cell centred on the origin would round the points of the user's.
+_OVERHANG = 1 / 4
+_WIDTH = 1 + _OVERHANG + 2 * _MARGIN
 
 Box = ArrayLike | Sequence[Any]
 Periodic = bool | Sequence[bool] | np.ndarray
@@ -89,24 +95,26 @@ def dual(lattice: Any, periodic: Sequence[bool]) -> Any:
         along = (result * vector).sum(-1, keepdims=True)
         across = vector - (along * lattice).sum(-2, keepdims=True)
         square = (across * across).sum(-1, keepdims=True)
-        regular &= square > 2.0**-26  # In a flatter cell, float32 could not place a point.
+        regular &= square > LEAST_SQUARED_SINE
         own = np.arange(len(periodic))[:, None] == c
         result = xp.where(own, 1 / scale, -along) * (across / square) + result
     return xp.where(regular, result, np.nan)
 
 
 def wrap(points: Array, lattice: Array, periodic: Sequence[bool]) -> tuple[Array, Array]:
-    """The points' images inside the cell, and the shifts that were taken off to get there.
+    """The points' images in the cell or its overhang, and the shifts that were taken off them.
 
-    A point that cannot be placed becomes NaN. One that is inside already keeps its bits.
+    A point that cannot be placed becomes NaN. One that is there already keeps its bits.
     """
     inside, lattice = jax.lax.stop_gradient((points, lattice))
     inverse, wraps = dual(lattice, periodic).mT, jnp.zeros_like(inside)
     for _ in range(2):  # The second turn makes up for the rounding in the first.
+        cells = combined(inside, inverse)
+        whole = jnp.floor(jnp.where(cells >= -_OVERHANG, abs(cells), cells))
         # Without the barrier, XLA could round in one way for the images and in another for shifts.
-        whole = jax.lax.optimization_barrier(jnp.floor(combined(inside, inverse)))
+        whole = jax.lax.optimization_barrier(whole)
         inside, wraps = inside - combined(whole, lattice), wraps + whole
-    placed = abs(combined(inside, inverse) - 0.5) <= 0.5 + _MARGIN
+    placed = abs(combined(inside, inverse) - (1 - _OVERHANG) / 2) <= _WIDTH / 2
     placed = (placed & (abs(wraps) < _MOST_CELLS[inside.itemsize])).all(-1, keepdims=True)
     found = jnp.where(placed, inside, jnp.nan), jnp.where(placed, wraps, 0).astype(jnp.int32)
     return jax.lax.optimization_barrier(found)
@@ -153,6 +161,6 @@ def reaches_of_nearest(lattice: Any, periodic: Sequence[bool], metric: str) -> A
 
 def _reaches(spans: Any, periodic: Sequence[bool], usable: Any) -> Any:
     xp = spans.__array_namespace__()
-    reaches = xp.where(np.array(periodic), xp.floor(spans * (1 + _MARGIN) + 1 + 2 * _MARGIN), 0)
+    reaches = xp.where(np.array(periodic), xp.floor(spans * (1 + _MARGIN) + _WIDTH), 0)
     usable = usable & ((2 * reaches + 1).prod(-1, keepdims=True) <= MOST_IMAGES)
     return xp.where(usable, reaches, -1).astype(np.int32)

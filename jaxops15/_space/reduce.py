@@ -21,6 +21,7 @@ from jaxops15._space import lattice
 from jaxops15._space import space as spaces
 from jaxops15._space import tree as trees
 from jaxops15._space.lattice import Box, Periodic
+from jaxops15._space.points import Points
 from jaxops15._space.tree import Tree
 
 _SPEC = Spec("radius_reduce", "euclidean", 2.0, None)
@@ -72,7 +73,7 @@ def radius_reduce(
     Array([-0.5, -1. ,  1.5], dtype=float32)
     """
     arguments.require_choice(_NAME, "reduce", reduce, reducing.REDUCTIONS)
-    queries, radius = entry.from_host(_NAME, "queries", queries), spaces.read_radius(_NAME, radius)
+    queries, radius = entry.from_host(_NAME, "queries", queries), spaces.read_radius(_SPEC, radius)
     tree = trees.read(_NAME, points, box, periodic, where)
     spaces.check_images(_SPEC, tree, radius)
     rows = operands.as_rows(_SPEC, queries=queries, points=tree.points)
@@ -93,7 +94,7 @@ def radius_reduce(
     types = jax.tree.map(functions.row_of, sides)
     function, closure = functions.trace(_NAME, "f", f, displacement, *types)
     asked = reducing.read_mask(_NAME, "query_where", query_where, "queries", rows["queries"])
-    static = function, reduce, bool(exclude_self), queries is tree.points and asked is tree._present
+    static = function, reduce, bool(exclude_self), queries is tree.points and asked is tree.present
     results = _reduce(*static, queries, asked, tree, radius, *map(jax.tree.leaves, sides), closure)
     return jax.tree.unflatten(function.results, results)
 
@@ -106,7 +107,7 @@ def _reduce(
     mutual: bool,
     queries: Any,
     asked: Any,
-    tree: Tree,
+    tree: Points,
     radius: Any,
     x: list,
     y: list,
@@ -116,23 +117,24 @@ def _reduce(
     tree, (n, d) = space.tree, space.queries.shape
     m, compute, (usable,) = tree.points.shape[0], space.call.dtype, space.usable
     operands.excluded(_NAME, exclude_self, n, m)
-    points = jax.lax.stop_gradient(tree._inside if space.wraps else tree.points.astype(compute))
+    wraps = space.wraps
+    points = jax.lax.stop_gradient(tree.inside if wraps else tree.points.astype(compute))
 
     def lost(inside: Array, present: Array | None) -> Array:
         unplaced = ~(usable & jnp.isfinite(inside).all(-1))
         return unplaced if present is None else unplaced & present
 
-    def movable(inside: Array, given: Array, *wraps: Array) -> Array:
+    def movable(inside: Array, given: Array, *own: Array) -> Array:
         moved = given.astype(compute)
-        moved -= sum(lattice.combined(a.astype(compute), space.lattice) for a in wraps)
+        moved -= sum(lattice.combined(a.astype(compute), space.cell.vectors) for a in own)
         return autodiff.with_derivatives(inside, moved)
 
     # No pair tells of a point that cannot be found, and the force on it must not be a plausible 0.
-    spoilt = jnp.where(lost(points, tree._present), jnp.nan, 1).astype(compute)[:, None]
+    spoilt = jnp.where(lost(points, tree.present), jnp.nan, 1).astype(compute)[:, None]
     named = {
-        "query": ("x", movable(space.inside, space.queries, *space.wraps[:1])),
-        "point": ("y", movable(points, tree.points.astype(compute) * spoilt, *space.wraps[1:])),
-        "lattice": ("p", space.lattice),
+        "query": ("x", movable(space.inside, space.queries, *wraps[:1])),
+        "point": ("y", movable(points, tree.points.astype(compute) * spoilt, *wraps[1:])),
+        "lattice": ("p", space.cell.vectors),
         "shift": ("s", jnp.zeros(d, compute)),
     }
     if exclude_self:
@@ -140,19 +142,19 @@ def _reduce(
             "i": ("x", jnp.arange(n, dtype=jnp.int32)),
             "j": ("y", jnp.arange(m, dtype=jnp.int32)),
         }
-    if exclude_self and space.wraps:  # A number stands for the shift to each query's own image.
-        own, strides = space.wraps[1] - space.wraps[0], images.strides(space.reaches)[None]
+    if exclude_self and wraps:  # A number stands for the shift to each query's own image.
+        own, strides = wraps[1] - wraps[0], images.strides(space.reaches)[None]
         in_reach = (abs(own) <= space.reaches[None]).all(-1)
         code = jnp.where(in_reach, (own * strides).sum(-1).astype(compute), jnp.nan)
         named |= {"code": ("x", code), "strides": ("p", strides[0].astype(compute))}
     users = [*(("p", a) for a in closure), *(("x", a) for a in x), *(("y", a) for a in y)]
-    searched = jnp.where(tree._present[:, None], points, jnp.nan)
+    searched = jnp.where(tree.present[:, None], points, jnp.nan)
     geometry = [("Y", searched), *zip("Xggggggg", space.operands, strict=True)]
 
     def of_pair(*given: Array) -> Outcome:
         own, rest = dict(zip(named, given, strict=False)), given[len(named) :][: len(users)]
         ends = own["point"] - own["query"]
-        if space.wraps:
+        if wraps:
             ends = images.displacement(own["query"], own["point"], own["shift"], own["lattice"])
         keep = own["i"] != own["j"] if exclude_self else True
         if "code" in own:
@@ -171,5 +173,5 @@ def _reduce(
         return dataclasses.replace(formula, mutual=mutual), arrays
 
     results = reducing.results(function, reduce, n, traced)
-    rows, shared = [space.queries, *x], [space.lattice, *closure]
+    rows, shared = [space.queries, *x], [space.cell.vectors, *closure]
     return undefined.marked(lost(space.inside, space.asked), results, rows, shared)

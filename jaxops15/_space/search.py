@@ -13,18 +13,29 @@ from jaxops15._core.signature import Call
 from jaxops15._pairs import gradients
 from jaxops15._pairs import kernels as brute
 from jaxops15._pairs.tree import kernels
-from jaxops15._space import lattice
+from jaxops15._space import cells, lattice
+from jaxops15._space import tree as trees
+from jaxops15._space.points import Points
 from jaxops15._space.space import Space
 
 
 def neighbours(space: Space, search: str, k: int, excluded: Array) -> list[Array]:
-    """The distances, which are differentiable, and the indices, the shifts and the counts."""
+    """The distances, which are differentiable, and the indices, the shifts and the counts.
+
+    The space's tree may be doubted.
+    """
     call = space.call.with_attributes(k=k, search=search)
-    found = kernels.neighbours(*space.operands, excluded, *space.wraps, call=call)
-    distances, indices, shifts, counts = found
+    fixed = space._replace(cell=jax.lax.stop_gradient(space.cell))
+
+    def among(tree: Points) -> list[Array]:
+        own = fixed._replace(tree=tree)
+        return kernels.neighbours(*own.operands, excluded, *own.for_shifts, call=call)
+
+    distances, indices, shifts, counts = trees.searching(space.tree, among, space.inside.shape[-2])
     moves = None
-    if space.wraps:
-        moves = lattice.combined(shifts.astype(call.dtype), space.lattice[..., None, :, :])
+    if space.tree.periodic:  # In the user's basis, long vectors could cancel.
+        vectors, _, inverse = jax.tree.map(lambda a: a[..., None, :, :], space.cell)
+        moves = lattice.combined(cells.converted(shifts, inverse).astype(call.dtype), vectors)
     plain = call.but(attributes=(("metric", dict(call.attributes)["metric"]), ("p", 2.0)))
     rows = (a.astype(call.dtype) for a in (space.queries, space.tree.points))
     again = gradients.to_neighbours(plain, indices, *rows, moves=moves)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,44 +17,71 @@ from jaxops15._jit.steps import MOST_AXES
 from jaxops15._pairs import operands
 from jaxops15._pairs.operands import Spec
 from jaxops15._pairs.tree import kernels, reference
-from jaxops15._space import lattice
+from jaxops15._space import cells, lattice, staleness
+from jaxops15._space.cells import Cell
 from jaxops15._space.lattice import Box, Periodic
+from jaxops15._space.points import Points
+
+_T = TypeVar("_T")
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tree:
     """What `build_tree` returns. It is a pytree of arrays, whose batch dimensions come first.
+
+    `dataclasses.replace(tree, points=new)` builds a tree of the new points, with the same box and
+    mask.
 
     Attributes:
         points: As they were given. The other fields are private.
     """
 
+    # Saved programs depend on these. Each is as in Points.
     points: Array
-    # Each of these is None where it is not needed, or not yet made.
     _present: Any
     _lattice: Any
-    _inside: Any  # The points' images in the cell, and the shifts that were taken off.
+    _inside: Any
     _wraps: Any
     _nodes: Any
-    _periodic: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
+    _periodic: tuple[bool, ...]
+
+    # The same, once its leaves are known to agree. It is lost when the pytree is taken apart.
+    _checked = None  # type: Points | None
+
+    def __post_init__(self) -> None:
+        """Only `dataclasses.replace` comes here. It may also be making a tree of axes or types."""
+        if hasattr(self.points, "__array__") and isinstance(self._present, Array | np.ndarray):
+            vars(self).update(vars(_tree_of(_build_tree(_unsorted("Tree", self)))))
 
 
+_LEAVES = tuple(field.name for field in dataclasses.fields(Tree))[:-1]
+
+
+def _assembled(static: tuple, leaves: Sequence[Any]) -> Tree:
+    tree = object.__new__(Tree)
+    vars(tree).update(zip(_LEAVES, leaves, strict=True), _periodic=static[0])
+    return tree
+
+
+def _tree_of(given: Points) -> Tree:
+    leaves = given.points, given.present, given.lattice, given.inside, given.wraps, given.nodes
+    tree = _assembled((given.periodic,), leaves)
+    vars(tree)["_checked"] = given
+    return tree
+
+
+jax.tree_util.register_pytree_with_keys(
+    Tree,
+    lambda tree: ([(jax.tree_util.GetAttrKey(k), vars(tree)[k]) for k in _LEAVES], (tree._periodic,)),
+    _assembled,
+    lambda tree: ([vars(tree)[k] for k in _LEAVES], (tree._periodic,)),
+)
 jax.export.register_pytree_node_serialization(
     Tree,
     serialized_name="jaxops15.Tree",
     serialize_auxdata=lambda static: json.dumps(static[0]).encode(),
     deserialize_auxdata=lambda text: (tuple(json.loads(text)),),
 )
-
-_CORES = {
-    "points": "md",
-    "_present": "m",
-    "_lattice": "cd",
-    "_inside": "md",
-    "_wraps": "md",
-    "_nodes": tuple(kernels.NODES.split(",")),
-}
 
 
 def build_tree(
@@ -79,44 +107,82 @@ def build_tree(
     >>> jaxops15.knn(jnp.array([[0.25]]), tree, 2)
     Neighbors(distances=Array([[0.75, 1.25]], dtype=float32), indices=Array([[0, 2]], dtype=int32))
     """
-    return _build_tree(read("build_tree", points, box, periodic, where))
+    return _tree_of(_build_tree(read("build_tree", points, box, periodic, where)))
 
 
 @jax.jit
-def _build_tree(given: Tree) -> Tree:
+def _build_tree(given: Points) -> Points:
     spec = Spec("build_tree", "euclidean", 2.0, None)
-    return built(spec, given, operands.result_type(spec, [given.points], 1)[0].unrounded())
+    call = operands.result_type(spec, [given.points], 1)[0].unrounded()
+    return refreshed(built(spec, given, call))
 
 
-def read(function: str, points: Any, box: Any, periodic: Periodic, where: Any) -> Tree:
-    """Checks what can be checked before tracing. Of an array, it gives a tree without nodes, which
-    has the box in place of its lattice."""
+def read(function: str, points: Any, box: Any, periodic: Periodic, where: Any) -> Points:
+    """Checks what can be checked before tracing."""
     if isinstance(points, Tree):
         if box is not None or where is not None or periodic is not True:
             raise ValueError(
                 f"{function}: a tree brings its own box, periodic and where. "
                 "Pass them to build_tree."
             )
-        return points
+        return points._checked or _reassembled(function, points)
     points = entry.from_host(function, "points", points, True)
     where = entry.from_host(function, "where", where)
     if np.ndim(points) < 2:
         operands.as_rows(Spec(function, "euclidean", 2.0, None), points=points)
     if box is None and periodic is True:
-        return Tree(points, where, None, None, None, None, ())
+        return Points(points, where)
     box, flags = lattice.read(function, box, periodic, np.shape(points)[-1])
-    return Tree(points, where, box, None, None, None, () if box is None else flags)
+    flags = () if box is None else flags
+    return Points(points, where, box, periodic=flags, sheared=cells.may_be_sheared(box, flags))
+
+
+def _unsorted(function: str, tree: Tree) -> Points:
+    """What a tree is built from, of one in which anything may have been changed."""
+    points, present = entry.from_host(function, "points", tree.points), tree._present
+    (rows,) = operands.as_rows(Spec(function, "euclidean", 2.0, None), points=points).values()
+    *_, m, d = rows.shape
+    if getattr(present, "dtype", None) != np.bool_ or not present.ndim:
+        raise TypeError(
+            f"{function}: this tree's mask is no longer a boolean array, as after jax.tree.map "
+            "over all its leaves. To move the points, use dataclasses.replace(tree, points=...)."
+        )
+    if present.shape[-1] != m and arguments.is_at_hand(present) and np.asarray(present).all():
+        present = np.ones((*present.shape[:-1], m), bool)
+    if present.shape[-1] != m or (tree._periodic and np.shape(tree._lattice)[-2:] != (d, d)):
+        raise ValueError(
+            f"{function}: this tree's points were changed to shape {rows.shape}, which its mask "
+            "or its box does not fit. Call build_tree for them."
+        )
+    sheared = cells.may_be_sheared(tree._lattice, tree._periodic)
+    return Points(points, present, tree._lattice, periodic=tree._periodic, sheared=sheared)
+
+
+def _reassembled(function: str, tree: Tree) -> Points:
+    """A tree that was put together from leaves: by jit or vmap, or by jax.tree.map."""
+    unsorted = _unsorted(function, tree)
+    given = unsorted.but(inside=tree._inside, wraps=tree._wraps, nodes=tree._nodes, doubted=True)
+    given = given if staleness.has_a_trees_types(given) else unsorted
+    # Arrays that cannot change are checked in full, and once.
+    if all(isinstance(a, Array) and arguments.is_at_hand(a) for a in jax.tree.leaves(tree)):
+        checked = _build_tree(given)
+        if arguments.is_at_hand(checked.nodes[0]):
+            vars(tree)["_checked"] = given = checked
+    return given
 
 
 def serves(d: Any) -> bool:
     return not jax.export.is_symbolic_dim(d) and 1 <= d <= MOST_AXES
 
 
-def built(spec: Spec, tree: Tree, call: Call, sort: bool = True) -> Tree:
-    """With nodes of the call's dtype. Without `sort`, they make a search measure every pair."""
-    if tree._nodes and tree._nodes[0].dtype == call.dtype and sort:
-        return tree
-    (points,) = operands.as_rows(spec, points=tree.points).values()
+def built(spec: Spec, given: Points, call: Call, sort: bool = True) -> Points:
+    """With a cell, and with nodes of the call's dtype, which may yet be doubted.
+
+    Without `sort`, they make a search measure every pair.
+    """
+    if given.nodes and given.nodes[0].dtype == call.dtype and sort:
+        return _with_cell(given, given.lattice) if given.periodic and not given.cell else given
+    (points,) = operands.as_rows(spec, points=given.points).values()
     *_, m, d = points.shape
     if not serves(d):
         raise ValueError(
@@ -126,29 +192,41 @@ def built(spec: Spec, tree: Tree, call: Call, sort: bool = True) -> Tree:
     if not jax.export.is_symbolic_dim(m) and m >= reference.NO_INDEX:
         raise ValueError(f"{spec.function}: a tree holds fewer than 2^31 - 1 points, not {m}.")
     present = jnp.ones(m, bool)
-    if tree._present is not None:
-        present = operands.per_row(spec.function, "where", tree._present, "points", points)
+    if given.present is not None:
+        present = operands.per_row(spec.function, "where", given.present, "points", points)
         arguments.require_boolean(spec.function, {"where": present})
     both = operands.aligned(spec, {"points": ("md", points), "where": ("m", present)})
     points = mesh_axes.gathered(both["points"], (-2, -1))
     present = mesh_axes.gathered(both["where"])
 
-    inside = jax.lax.stop_gradient(points).astype(call.dtype)
-    vectors = wraps = None
-    if tree._periodic:
-        vectors = mesh_axes.whole(jnp.asarray(tree._lattice)).astype(call.dtype)
-        vectors = vectors if tree._nodes else lattice.of_box(vectors, tree._periodic)
-        vectors = arguments.with_rank(vectors, points.ndim)
-        inside, wraps = lattice.wrap(inside, vectors, tree._periodic)
-    nodes = kernels.tree(inside, present, call=Call(call.dtype)) if sort else _flat(inside, present)
+    unsorted = Points(points, present, periodic=given.periodic, sheared=given.sheared)
+    if given.periodic:
+        vectors = mesh_axes.whole(jnp.asarray(given.lattice)).astype(call.dtype)
+        vectors = lattice.of_box(vectors, given.periodic)
+        unsorted = _with_cell(unsorted, arguments.with_rank(vectors, points.ndim))
+    return _sorted(unsorted, call.dtype, sort)
 
-    # All leaves have the whole batch, so that vmap can take a tree apart.
-    def full(core: str, a: Array) -> Array:
+
+def _with_cell(given: Points, vectors: Array) -> Points:
+    cell = cells.reduced(vectors, given.periodic) if given.sheared else Cell(vectors)
+    return given.but(lattice=vectors, cell=cell)
+
+
+def _sorted(given: Points, dtype: np.dtype, sort: bool = True) -> Points:
+    inside, wraps = jax.lax.stop_gradient(given.points).astype(dtype), None
+    if given.cell:
+        inside, wraps = cells.wrap(inside, given.cell, given.periodic)
+    both = inside, given.present
+    nodes = kernels.tree(*both, call=Call(dtype)) if sort else _flat(*both)
+
+    # All of a Tree's leaves have the whole batch, so that vmap can take it apart.
+    def full(core: Sequence[str], a: Array) -> Array:
         like = jax.lax.slice(nodes[1], (0,) * nodes[1].ndim, (*nodes[1].shape[:-1], 0)).any(-1)
         return jnp.where(like.reshape(*like.shape, *(1,) * len(core)), a, a)
 
-    images = inside if tree._periodic else None
-    return _map(full, Tree(points, present, vectors, images, wraps, (*nodes,), tree._periodic))
+    images = inside if given.cell else None
+    result = given.but(inside=images, wraps=wraps, nodes=(*nodes,), cell=None, doubted=False)
+    return result.map(full).but(cell=given.cell)
 
 
 def _flat(rows: Array, present: Array) -> list[Array]:
@@ -162,17 +240,25 @@ def _flat(rows: Array, present: Array) -> list[Array]:
     return [rows, order, boxes, jnp.zeros((*shape, 2), jnp.int32)]
 
 
-def _map(function: Any, tree: Tree) -> Tree:
-    """`function(core, leaf)` of each leaf."""
-    fields = {k: getattr(tree, k) for k in _CORES if getattr(tree, k) is not None}
-    changes = {k: jax.tree.map(function, _CORES[k], value) for k, value in fields.items()}
-    return dataclasses.replace(tree, **changes)
+def searching(given: Points, search: Callable[[Points], _T], queries: Any = None) -> _T:
+    """`search` of built points, which are sorted again if they are doubted and turn out stale.
+
+    With a number of queries, the check takes no longer than a search for so many. No derivative
+    passes through the points.
+    """
+    fixed = jax.lax.stop_gradient(given)
+    if not given.doubted:
+        return search(fixed)
+    return jax.lax.cond(
+        staleness.is_stale(fixed, queries),
+        lambda: search(_sorted(fixed, fixed.nodes[0].dtype)),
+        lambda: search(fixed),
+    )
 
 
-def aligned(spec: Spec, tree: Tree, named: dict[str, tuple[str, Array]]) -> tuple[Tree, dict]:
-    """A tree and other arrays, with the same batch rank and the same splits."""
-    leaves: dict[str, tuple[str, Array]] = {}
-    _map(lambda core, a: leaves.setdefault("points" + "'" * len(leaves), (core, a)), tree)
-    arrays = operands.aligned(spec, named | leaves)
-    rest = map(arrays.pop, leaves)
-    return _map(lambda *_: next(rest), tree), arrays
+def refreshed(given: Points) -> Points:
+    """Built points that are not doubted."""
+    if not given.doubted:
+        return given
+    inside, wraps, nodes = searching(given, lambda found: (found.inside, found.wraps, found.nodes))
+    return given.but(inside=inside, wraps=wraps, nodes=nodes, doubted=False)

@@ -24,6 +24,9 @@ struct Space {
   Operand lattice;  // (d, d)
   Operand reaches;  // (d): see ops/space/images.h.
   TreeArrays tree;
+  // (d, d), if results have their shifts, and the order of those, in another basis. Its row a is
+  // the lattice's vector a in that basis.
+  Operand basis;
 };
 
 enum class Search {
@@ -40,7 +43,8 @@ struct SearchProblem : PairProblem {
   // (n): each query's own index, or -1. That point is left out; within a radius, only unshifted.
   Operand excluded;
   bool half;  // Whether so is all that comes before it, by index and then by shift.
-  // (n, d) and (m, d), if there is a lattice: the shifts that were taken off the rows beforehand.
+  // (n, d) and (m, d), if there is a lattice: the shifts that were taken off the rows beforehand,
+  // in the basis of the results.
   Operand query_wraps, point_wraps;
   Operand offsets;  // (n + 1), for kPairs. The last is where the padding begins.
 

@@ -43,6 +43,31 @@ def fold(visit: Callable[[Array, Array], _T], merge: Callable[[_T, _T], _T], rea
     return jax.lax.fori_loop(jnp.int32(1), counts.max(initial=0), step, image(0))
 
 
+def converted(shift: Array, basis: Array) -> Array:
+    """A shift (d) in another basis, in which the lattice's vectors are the rows of `basis`."""
+    return (shift[:, None] * basis).sum(0, jnp.int32)
+
+
+def following(number: Array, last: Array, reaches: Array, basis: Array) -> Array:
+    """The shift with this place in ascending order in another basis, from the one before it."""
+
+    def is_lower(a: Array, b: Array) -> Array:
+        a, b = converted(a, basis), converted(b, basis)
+        return (a < b)[(a != b).argmax()]
+
+    def candidate(shift: Array, _: Array) -> tuple[Array, Array]:
+        return (number == 0) | is_lower(last, shift), shift
+
+    def lower(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return a[0] | b[0], jnp.where(b[0] & (~a[0] | is_lower(b[1], a[1])), b[1], a[1])
+
+    if basis.shape[0] != basis.shape[1]:  # There is no box.
+        return shift_of(number, reaches)
+    keeps_order = (jnp.tril(basis) == jnp.eye(*basis.shape, dtype=jnp.int32)).all()
+    searched = fold(candidate, lower, jnp.where(keeps_order, 0, reaches))[1]
+    return jnp.where(keeps_order, shift_of(number, reaches), searched)
+
+
 def displacement(query: Array, point: Array, shift: Array, lattice: Array) -> Array:
     """To an image of a point (..., d), rounded as in src/ops/space/probe.h."""
     offset = sum(shift[c].astype(lattice.dtype) * lattice[c] for c in range(len(lattice)))

@@ -3,7 +3,7 @@
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Fold, Signature
 from jaxops15._pairs import scratch
-from jaxops15._pairs.tree import reference
+from jaxops15._pairs.tree import reduction, reference
 
 # The rows, their order, the boxes and the first indices.
 NODES = "md,m,lfd,lt"
@@ -20,19 +20,25 @@ tree = Kernel(
     "tree", Signature(f"md,m->{NODES}", int32=(1, 3), derived=_node_sizes), reference.tree, cpu=True
 )
 
-# After a space come the point that each query leaves out, and with a box, both sides' wraps. The
+# From a lattice. On a CPU, the reference would take as long to compile as the rest of a search.
+reduced = Kernel(
+    "reduce_basis", Signature("dd->dd,dd,dd", int32=(1, 2)), reduction.reduce, cpu=True
+)
+
+# After a space come the point that each query leaves out, and with a box, both sides' wraps and
+# the lattice's vectors in the basis of those, in which shifts are also given and ordered. The
 # results are distances, indices, shifts and counts. Without a box, s is 0.
 neighbours = Kernel(
-    "tree_neighbours",
-    Signature(f"{SPACE},n,nd,md->nk,nk,nks,n", "n", (1, 3), int32=(2,), folds=[Fold("n", 0)]),
+    "tree_neighbours_v2",
+    Signature(f"{SPACE},n,nd,md,dd->nk,nk,nks,n", "n", (1, 3), int32=(2,), folds=[Fold("n", 0)]),
     reference.neighbours,
     scratch.none,
 )
 
 # Likewise, with the offset of each query's pairs, and their end, ahead of the wraps.
 pairs = Kernel(
-    "tree_pairs",
-    Signature(f"{SPACE},n,o,nd,md->k,k,ks", indices=(0, 1), int32=(2,)),
+    "tree_pairs_v2",
+    Signature(f"{SPACE},n,o,nd,md,dd->k,k,ks", indices=(0, 1), int32=(2,)),
     reference.pairs,
     scratch.none,
 )

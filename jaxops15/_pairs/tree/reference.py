@@ -81,16 +81,17 @@ def unsorted(rows: Array, order: Array) -> tuple[Array, Array]:
 class _Search:
     """Of one query at a time, among all points."""
 
-    def __init__(self, space: tuple, wraps: tuple, metric: str, half: bool) -> None:
+    def __init__(self, space: tuple, for_shifts: tuple, metric: str, half: bool) -> None:
         self.queries, (self.radius,), self.lattice, self.reaches, rows, order, _, _, excluded = (
             space
         )
         self.points, self.present = unsorted(rows, order)
         self.metric, self.half, self.m = metric, half, rows.shape[0]
         self.indices = jnp.arange(self.m)
-        zeros = [jnp.zeros((a.shape[0], 1), jnp.int32) for a in (self.queries, rows)]
-        query_wraps, point_wraps = wraps or zeros
+        zeros = [jnp.zeros((a.shape[0], 1), jnp.int32) for a in (self.queries, rows, self.lattice)]
+        query_wraps, point_wraps, basis = for_shifts or zeros
         self.point_wraps: Array = point_wraps
+        self.basis: Array = basis
         self.each = self.queries, jnp.broadcast_to(excluded, self.queries.shape[:1]), query_wraps
 
     def image(self, query: tuple, nearest: bool, shift: Array, exists: Array) -> tuple:
@@ -99,7 +100,7 @@ class _Search:
         ends = images.displacement(row, self.points, shift, self.lattice)
         distances = METRICS[self.metric].distance(ends, jnp.zeros_like(ends), 1, 2.0)
         distances = jax.lax.optimization_barrier(distances)
-        shifts = shift[: len(wraps)] + wraps - self.point_wraps
+        shifts = (images.converted(shift, self.basis) + wraps)[None] - self.point_wraps
         lead = jnp.zeros(self.m, jnp.int32)
         for column in shifts.T:
             lead = jnp.where(lead == 0, column, lead)
@@ -118,7 +119,7 @@ def neighbours(*operands: Array, k: int, s: int, metric: str, half: bool, search
     def first(missing: Array, distances: Array, *more: Array) -> list[Array]:
         columns = missing, distances, *more[:-1], *more[-1].T
         padded = [jnp.pad(a, (0, k), constant_values=1) for a in columns]
-        kept = [a[:k] for a in jax.lax.sort(padded, num_keys=3)]
+        kept = [a[:k] for a in jax.lax.sort(padded, num_keys=len(padded))]
         return [*kept[:3], jnp.stack(kept[3:], 1)]
 
     def of_query(query: tuple) -> tuple:
@@ -160,16 +161,16 @@ def pairs(*operands: Array, k: int, s: int, metric: str, half: bool) -> Any:
             return (~among.image(query, False, shift, exists)[0]).astype(offset.dtype)
 
         def add_image(number: Array, state: tuple) -> tuple:
-            slots, lists = state
-            shift = images.shift_of(number, among.reaches)
+            shift, slots, lists = state
+            shift = images.following(number, shift, among.reaches, among.basis)
             missing, _, shifts = among.image(query, False, shift, jnp.array(True))
             places = jnp.where(missing | (slots < 0), k, slots)
             pairs = zip(lists, (source, among.indices, shifts[:, :s]), strict=True)
-            return slots + ~missing, tuple(a.at[places].set(b, mode="drop") for a, b in pairs)
+            return shift, slots + ~missing, tuple(a.at[places].set(b, mode="drop") for a, b in pairs)
 
         counts = images.fold(found, jnp.add, among.reaches)
-        state = offset + jnp.cumsum(counts) - counts, lists
-        _, lists = jax.lax.fori_loop(jnp.int32(0), images.count(among.reaches), add_image, state)
+        state = jnp.zeros_like(among.reaches), offset + jnp.cumsum(counts) - counts, lists
+        *_, lists = jax.lax.fori_loop(jnp.int32(0), images.count(among.reaches), add_image, state)
         return lists, None
 
     blank = jnp.full(k, among.m, int), jnp.full(k, among.m, int), jnp.zeros((k, s), jnp.int32)

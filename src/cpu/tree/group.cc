@@ -67,6 +67,7 @@ Group<T>::Group(const Groups<T>& groups, int64_t number)
       batch_number(number),
       images(groups.space_.d,
              [&](int c) { return batch.start<int32_t>(groups.space_.reaches)[c]; }),
+      numbers(images, batch.start<int32_t>(groups.space_.basis), groups.space_.d),
       groups_(groups),
       tree_(tree_of<T>(batch, groups.space_, groups.m_)),
       probe_{groups.ruler_, tree_.d, {}, {}} {

@@ -7,6 +7,7 @@
 #include "cpu/pairs/formulas/measure.h"
 #include "cpu/pairs/shares.h"
 #include "cpu/tree/builder.h"
+#include "cpu/tree/image_numbers.h"
 #include "ops/space/walk.h"
 
 namespace jaxops::cpu {
@@ -37,7 +38,8 @@ struct Hits {
   int32_t places[kMost], indices[kMost];  // In the tree, and among the points.
 
   // It orders the images of all points, by index and then by shift.
-  int64_t label(int h) const { return int64_t{indices[h]} << 32 | code; }
+  int64_t label(int h) const { return label(h, code); }
+  int64_t label(int h, int image) const { return int64_t{indices[h]} << 32 | image; }
 };
 
 template <class T>
@@ -99,6 +101,7 @@ class Group {
   const Batch batch;
   const int64_t batch_number;
   const Images images;
+  ImageNumbers numbers;
   int count;               // Of the lanes that have a query.
   int queries[kLanes<T>];  // Their indices.
 

@@ -58,13 +58,15 @@ class Searcher {
   void within() {
     std::optional<Smallest<T>> best;
     if (problem_.k) best.emplace(kLanes<T>, problem_.k, INT64_MAX);
+    if (problem_.k) group_.numbers.sort();
     int64_t counts[kLanes<T>] = {};
     group_.find_within([&](const Hits<T>& hits) {
+      const int image = group_.numbers.of(hits.code);
       Keys found{};
       for (int h = 0; h < hits.count; ++h) {
-        const uint32_t lanes = allowed(hits, h);
+        const uint32_t lanes = allowed(hits, h, image);
         found -= mask_of<T>(lanes);
-        if (best) best->offer(0, keys(hits, h, lanes), hits.label(h));
+        if (best) best->offer(0, keys(hits, h, lanes), hits.label(h, image));
       }
       for (int lane = 0; lane < kLanes<T>; ++lane) counts[lane] += found[lane];
     });
@@ -87,7 +89,9 @@ class Searcher {
       if (kept) quicksort(labels[lane].data(), sorted.data(), sizes[lane], kept);
       sizes[lane] = kept;
     };
+    group_.numbers.sort();
     const auto take = [&](const Hits<T>& hits) {
+      const int image = group_.numbers.of(hits.code);
       int64_t* ends[kLanes<T>];
       for (int lane = 0; lane < group_.count; ++lane) {
         if (sizes[lane] && sizes[lane] / 2 > problem_.k - offsets[lane])
@@ -96,8 +100,8 @@ class Searcher {
         ends[lane] = labels[lane].data() + sizes[lane];
       }
       for (int h = 0; h < hits.count; ++h) {
-        for (uint32_t lanes = allowed(hits, h); lanes; lanes &= lanes - 1)
-          *ends[std::countr_zero(lanes)]++ = hits.label(h);
+        for (uint32_t lanes = allowed(hits, h, image); lanes; lanes &= lanes - 1)
+          *ends[std::countr_zero(lanes)]++ = hits.label(h, image);
       }
       for (int lane = 0; lane < group_.count; ++lane)
         sizes[lane] = ends[lane] - labels[lane].data();
@@ -129,18 +133,17 @@ class Searcher {
 
   // In all, for a lane's query.
   JAXOPS_INLINE int shift(int lane, int64_t label, int c) const {
-    const int code = uint32_t(label), d = problem_.d;
-    return (code == group_.images.centre() ? 0 : group_.images.shift(code, c)) +
-           query_wraps_[int64_t{group_.queries[lane]} * d + c] -
+    const int image = uint32_t(label), d = problem_.d;
+    return group_.numbers.shift(image, c) + query_wraps_[int64_t{group_.queries[lane]} * d + c] -
            point_wraps_[(label >> 32) * d + c];
   }
 
-  JAXOPS_INLINE uint32_t allowed(const Hits<T>& hits, int h) const {
+  JAXOPS_INLINE uint32_t allowed(const Hits<T>& hits, int h, int image) const {
     uint32_t lanes = hits.lanes[h] & (problem_.half ? bits_of(own_ <= hits.indices[h]) : ~0u);
     for_each_lane(own_ == hits.indices[h], [&](int lane) {
       int first = 0;
       for (int c = 0; periodic_ && c < problem_.d && !first; ++c)
-        first = shift(lane, hits.label(h), c);
+        first = shift(lane, hits.label(h, image), c);
       if (first == 0 || (problem_.half && first < 0)) lanes &= ~(1u << lane);
     });
     return lanes;

@@ -5,7 +5,7 @@
 namespace jaxops::cuda {
 namespace {
 
-// Without distances, it is ordered by index alone. Of equal entries, the earlier stays ahead.
+// It is ordered by distance, if it has those, then by index, and then by shift.
 template <class T>
 struct ThreadList {
   T* distances;
@@ -26,16 +26,31 @@ struct ThreadList {
     }
   }
 
-  // With `replaces`, it takes the place of an entry with its index, if it beats that.
+  JAXOPS_DEVICE bool beats(Candidate<T> entry, auto shift, int64_t slot, Candidate<T> held) const {
+    if (entry.key != held.key || entry.index != held.index) return entry < held;
+    bool lower = false;
+    JAXOPS_UNROLL
+    for (int c = kMostAxes - 1; c >= 0; --c) {
+      if (c >= columns) continue;
+      const int32_t own = shift(c), other = load(shifts + slot * columns + c);
+      lower = own == other ? lower : own < other;
+    }
+    return lower;
+  }
+
+  // With `replaces`, it takes the place of an entry with its index, if it is nearer than that.
   JAXOPS_DEVICE void offer(Candidate<T> entry, bool replaces, auto shift) {
     int64_t slot = replaces ? 0 : size;
     while (slot < size && load_index(indices, slot) != entry.index) ++slot;
     if (slot == size && size < room) {
       ++size;
-    } else if (slot -= slot == size; slot < 0 || !(entry < (*this)[slot])) {
+    } else if (slot < size) {
+      if (!(entry < (*this)[slot])) return;
+    } else if (--slot < 0 || !beats(entry, shift, slot, (*this)[slot])) {
       return;
     }
-    for (Candidate<T> ahead; slot > 0 && entry < (ahead = (*this)[slot - 1]); --slot)
+    for (Candidate<T> ahead; slot > 0 && beats(entry, shift, slot - 1, ahead = (*this)[slot - 1]);
+         --slot)
       set(slot, ahead, [&](int c) { return load(shifts + (slot - 1) * columns + c); });
     set(slot, entry, shift);
   }
@@ -45,7 +60,7 @@ template <class T>
 struct TreeSearch {
   using Shared = NoShared;
   static constexpr int kThreads = 128, kResident = 2;
-  enum { kExcluded = SpaceArrays<T>::kCount, kQueryWraps, kPointWraps, kOffsets, kArrays };
+  enum { kExcluded = SpaceArrays<T>::kCount, kQueryWraps, kPointWraps, kBasis, kOffsets, kArrays };
 
   SpaceArrays<T> space;
   Search search;
@@ -53,7 +68,7 @@ struct TreeSearch {
   int64_t k, threads;
   Divisor queries;
   Operand excluded;
-  const int32_t *query_wraps, *point_wraps;
+  const int32_t *query_wraps, *point_wraps, *basis;
   T* distances;
   Buffer offsets, indices, counts, sources;
   int32_t* shifts;
@@ -80,10 +95,14 @@ struct TreeSearch {
 
     int64_t count = 0;
     const auto search_image = [&](int code) {
+      const auto of_image = [&](int c) -> uint32_t {
+        if (code == walker.images.centre()) return 0;
+        const auto weight = [&](int a) { return load(basis + at[kBasis] + a * d + c); };
+        return basis ? walker.images.combined(code, d, weight) : walker.images.shift(code, c);
+      };
       walker.find(code, nearest, [&](Candidate<T> found) {
         const auto shift = [&](int c) {
-          return walker.images.shift(code, c) +
-                 uint32_t(load(query_wraps + at[kQueryWraps] + int64_t{walker.query} * d + c)) -
+          return of_image(c) + load(query_wraps + at[kQueryWraps] + int64_t{walker.query} * d + c) -
                  load(point_wraps + at[kPointWraps] + found.index * d + c);
         };
         if (half && found.index < own) return;
@@ -144,15 +163,16 @@ void run(const SearchProblem& problem, const Device& device, Scratch) {
   visit_compute_type(problem.compute, [&]<class T>(T) {
     using Kernel = TreeSearch<T>;
     const std::vector<int> slots = SpaceArrays<T>::slots(
-        problem.space,
-        {problem.excluded, problem.query_wraps, problem.point_wraps, problem.offsets});
+        problem.space, {problem.excluded, problem.query_wraps, problem.point_wraps,
+                        problem.space.basis, problem.offsets});
     launch(device, ceil_div(threads, Kernel::kThreads),
            Kernel{SpaceArrays<T>::of(problem, problem.space, problem.norm), problem.search,
                   problem.half, problem.k, threads, problem.n, problem.excluded,
                   wholes(problem.query_wraps), wholes(problem.point_wraps),
-                  static_cast<T*>(problem.distances.first.data), problem.offsets.first,
-                  problem.indices.first, problem.counts.first, problem.sources.first,
-                  wholes(problem.shifts), problem.point_wraps ? int(problem.d) : 0,
+                  wholes(problem.space.basis), static_cast<T*>(problem.distances.first.data),
+                  problem.offsets.first, problem.indices.first, problem.counts.first,
+                  problem.sources.first, wholes(problem.shifts),
+                  problem.point_wraps ? int(problem.d) : 0,
                   Walk<Kernel::kArrays>(problem.batches, slots)});
   });
 }

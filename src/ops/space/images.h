@@ -32,6 +32,15 @@ class Images {
     const int above = c ? code & ((1 << places_[c - 1]) - 1) : code;
     return (above >> places_[c]) - reaches_[c];
   }
+  // The sum of the shift along each of d vectors a times weight(a). It may wrap around.
+  JAXOPS_INLINE uint32_t combined(int code, int d, auto weight) const {
+    uint32_t sum = 0;
+    JAXOPS_UNROLL
+    for (int a = 0; a < kMostAxes; ++a) {
+      if (a < d) sum += uint32_t(shift(code, a)) * uint32_t(weight(a));
+    }
+    return sum;
+  }
 
   // Calls visit(code) for each, in ascending order, or else with the centre ahead of the others.
   JAXOPS_INLINE void for_each(bool centre_first, auto visit) const {

@@ -1,0 +1,66 @@
+"""The points of a search, on their way from an array or a Tree to the kernels."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxops15._pairs import operands
+from jaxops15._pairs.operands import Spec
+from jaxops15._pairs.tree import kernels
+from jaxops15._space.cells import Cell
+
+# The letters of each array's core dimensions.
+_CORES = {"points": "md", "present": "m", "lattice": "cd", "inside": "md", "wraps": "md"}
+_NODES = kernels.NODES.split(",")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Points:
+    """An array is None where it is not needed, or not yet made.
+
+    Attributes:
+        lattice: The user's. Until there are nodes, it is the box in any form.
+        inside: The points' images in the cell.
+        wraps: The shifts that were taken off to get there, in the user's basis.
+        periodic: Empty without a box.
+        sheared: Whether the cell may be another than the user's.
+        doubted: Whether the points may have been changed since the nodes were made.
+    """
+
+    points: Any
+    present: Any
+    lattice: Any = None
+    cell: Cell | None = None
+    inside: Any = None
+    wraps: Any = None
+    nodes: Any = None
+    periodic: tuple[bool, ...] = dataclasses.field(default=(), metadata={"static": True})
+    sheared: bool = dataclasses.field(default=False, metadata={"static": True})
+    doubted: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def but(self, **changes: Any) -> "Points":
+        return dataclasses.replace(self, **changes)
+
+    def map(self, function: Callable[[Sequence[str], Array], Any]) -> "Points":
+        """`function(core, array)` of each array, once there are nodes."""
+
+        def mapped(core: str, a: Any) -> Any:
+            return None if a is None else function(core, a)
+
+        return self.but(
+            **{name: mapped(core, getattr(self, name)) for name, core in _CORES.items()},
+            cell=self.cell and Cell(*(mapped("cd", a) for a in self.cell)),
+            nodes=tuple(map(mapped, _NODES, self.nodes)),
+        )
+
+    def aligned(self, spec: Spec, named: dict[str, tuple[str, Array]]) -> tuple["Points", dict]:
+        """These and other arrays, with the same batch rank and the same splits."""
+        own: dict[str, Any] = {}
+        self.map(lambda core, a: own.setdefault("points" + "'" * len(own), (core, a)))
+        arrays = operands.aligned(spec, named | own)
+        rest = map(arrays.pop, own)
+        return self.map(lambda *_: next(rest)), arrays
