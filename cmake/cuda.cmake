@@ -4,6 +4,8 @@ set(JAXOPS15_INTERPRET_PTX OFF CACHE STRING
     "Also build the PTX interpreter, for the tests: OFF, or an architecture such as 90")
 
 file(GLOB_RECURSE cuda_kernels CONFIGURE_DEPENDS src/cuda/*.cu)
+# It has no kernel, and the tests' modules have a stand-in for it.
+list(FILTER cuda_kernels EXCLUDE REGEX "/copy[.]cu$")
 
 string(TOUPPER "${JAXOPS15_CUDA}" build_cuda)
 if(build_cuda AND NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
@@ -42,6 +44,7 @@ endfunction()
 if(build_cuda)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   add_cuda_kernels(cuda_kernels STATIC)
+  target_sources(cuda_kernels PRIVATE src/cuda/copy.cu)
   add_module(_cuda ffi/cuda_module.cc)
   target_link_libraries(_cuda PRIVATE cuda_kernels)
   # JAX brings a CUDA runtime of its own, which must not be confused with this one.
@@ -57,7 +60,7 @@ if(JAXOPS15_EMULATE_CUDA)
     list(APPEND emulated_kernels "${CMAKE_CURRENT_BINARY_DIR}/emulated/${name}.cc")
   endforeach()
 
-  add_module(_cuda_emulated NOMINSIZE ${emulated_kernels}
+  add_module(_cuda_emulated NOMINSIZE ${emulated_kernels} tests/emulation/copy.cc
     tests/emulation/instructions.cc tests/emulation/machine.cc tests/emulation/module.cc)
   # Its cuda/platform.h is found first.
   target_include_directories(_cuda_emulated BEFORE PRIVATE tests/emulation ffi)
@@ -78,7 +81,7 @@ if(JAXOPS15_INTERPRET_PTX)
   target_compile_options(ptx_kernels PRIVATE --no-compress)
 
   file(GLOB_RECURSE interpreter_sources CONFIGURE_DEPENDS tests/interpreter/*.cc)
-  add_module(_cuda_interpreted NOMINSIZE ${interpreter_sources})
+  add_module(_cuda_interpreted NOMINSIZE ${interpreter_sources} tests/emulation/copy.cc)
   target_link_libraries(_cuda_interpreted PRIVATE ptx_kernels)
   target_include_directories(_cuda_interpreted PRIVATE tests ffi)
   target_include_directories(_cuda_interpreted SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

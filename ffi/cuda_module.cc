@@ -17,7 +17,8 @@ std::unique_ptr<ffi::Ffi> bind(size_t target) {
                      .RemainingRets()
                      .Attrs();
   // A user's kernel may be compiled and loaded by its first call, which a capture must not see.
-  if (target >= kCustomTarget) return binding.To(handle);
+  // Nor can a capture wait for a count.
+  if (target >= kCustomTarget || target == kCapacityTarget) return binding.To(handle);
   return binding.To(handle, {ffi::Traits::kCmdBufferCompatible});
 }
 

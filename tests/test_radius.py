@@ -62,7 +62,9 @@ def test_pairs_are_in_order_and_cut_at_the_capacity(backend, rng, name, half):
     rows, _ = edges(x, x, radius, box, periodic, exclude_self=True)
     rows = rows[[not half or (i, 0, 0, 0) < (j, *shift) for i, j, *shift in rows]]
     for k in (len(rows) + 3, len(rows) // 3):
-        found = radius_pairs(x, radius, k, half=half, box=box, periodic=periodic)
+        found = radius_pairs(
+            x, radius, k, overflow="truncate", half=half, box=box, periodic=periodic
+        )
         assert found.count == len(rows)
         assert_equal(as_edges(found), rows[:k])
         assert_equal([a[len(rows) :] for a in found[:3]], (21, 21, 0))
@@ -176,7 +178,7 @@ def test_empty_arrays(platform, n, m):
 
 @pytest.mark.arithmetic
 def test_the_count_of_pairs_does_not_wrap_around():
-    found = radius_pairs(jnp.zeros((46_400, 1)), 1.0, 2)
+    found = radius_pairs(jnp.zeros((46_400, 1)), 1.0, 2, overflow="truncate")
     assert_equal(found, ([0, 0], [1, 2], 0, 2**31 - 1))
 
 
@@ -211,6 +213,10 @@ def test_bad_arguments_are_named():
         radius_neighbors(x, x, x[0], 1)
     with pytest.raises(ValueError, match="max_pairs must not be negative"):
         radius_pairs(x, 1.0, -1)
+    with pytest.raises(ValueError, match="overflow must be one of 'error', 'truncate'"):
+        radius_pairs(x, 1.0, 1, overflow="drop")
+    with pytest.raises(TypeError, match="max_pairs is needed under jit"):
+        jax.jit(lambda: radius_pairs(x, 1.0))()
     with pytest.raises(TypeError, match="radius_pairs: where must be boolean"):
         radius_pairs(x, 1.0, 1, where=x[:, 0])
     with pytest.raises(TypeError, match="max_neighbors must be an integer that is known"):

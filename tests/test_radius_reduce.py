@@ -186,7 +186,7 @@ def everything(queries, points, radius, box):
 
     lists = knn(queries, tree, 3), radius_neighbors(queries, tree, radius, 4)
     gradients = jax.grad(energy, (0, 1, 2))(queries, points, box)
-    return (*lists, radius_pairs(tree, radius, 50)), gradients
+    return (*lists, radius_pairs(tree, radius, 50, overflow="truncate")), gradients
 
 
 def assert_alike(actual, expected):
@@ -222,7 +222,7 @@ def test_batch_dimensions_broadcast_and_a_tree_can_be_mapped_or_carried(rng):
     mapped = jax.vmap(jax.vmap(search, (None, 0)), (0, None))(queries[:, 0], trees)
     assert_equal(search(queries, trees), mapped)
     assert_equal(jax.lax.scan(lambda t, q: (t, search(q, t)), trees, queries)[1], mapped)
-    assert_equal(radius_pairs(trees, 0.4, 9), jax.vmap(lambda t: radius_pairs(t, 0.4, 9))(trees))
+    assert_equal(radius_pairs(trees, 0.4, 72), jax.vmap(lambda t: radius_pairs(t, 0.4, 72))(trees))
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])

@@ -17,7 +17,7 @@ Adapter cdist, pdist, paired, knn, to_square, to_condensed;
 Adapter cdist_vjp_x1, cdist_vjp_x2, cdist_jvp_x1, cdist_jvp_x2;
 Adapter kernel_sum_v1, kernel_sum_vjp_x_v1, kernel_sum_vjp_y_v1, kernel_sum_vjp_w_v1;
 Adapter kernel_sum, kernel_sum_vjp_x, kernel_sum_vjp_y, kernel_sum_vjp_v;
-Adapter tree, tree_neighbours, tree_pairs, select_ranks, searchsorted;
+Adapter tree, tree_neighbours, tree_pairs, capacity, select_ranks, searchsorted;
 Adapter tree_neighbours_v1, tree_pairs_v1, reduce_basis;
 Adapter kernel_sum_jvp, kernel_sum_hvp_x, kernel_sum_hvp_y;
 
@@ -47,7 +47,8 @@ inline constexpr PairTarget kPairTargets[] = {{"cdist", cdist},
                                               {"tree_neighbours", tree_neighbours_v1},
                                               {"tree_pairs", tree_pairs_v1},
                                               {"tree_neighbours_v2", tree_neighbours},
-                                              {"tree_pairs_v2", tree_pairs}};
+                                              {"tree_pairs_v2", tree_pairs},
+                                              {"capacity", capacity}};
 inline constexpr PairTarget kCpuPairTargets[] = {
     {"kernel_sum_jvp", kernel_sum_jvp},     {"kernel_sum_hvp_x", kernel_sum_hvp_x},
     {"kernel_sum_hvp_y", kernel_sum_hvp_y}, {"tree", tree},
@@ -68,6 +69,10 @@ MapProblem broadcast_problem(const Call& call);
 inline constexpr size_t kCudaTargets = MapOps::kSize + std::size(kPairTargets);
 inline constexpr size_t kTargets =
     kCudaTargets + std::size(kCpuPairTargets) + std::size(kRowTargets);
+
+// On a GPU it takes check_capacity in place of its adapter, which reads the host's memory.
+inline constexpr size_t kCapacityTarget = kCudaTargets - 1;
+static_assert(kPairTargets[kCapacityTarget - MapOps::kSize].name == "capacity");
 
 std::string_view target_name(size_t target);
 std::optional<Problem> make_problem(size_t target, const Call& call);

@@ -115,6 +115,12 @@ def is_for_export(ctx: Any) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
+def can_call_python(ctx: Any) -> bool:
+    """Whether a callback can be lowered here."""
+    platforms = set(ctx.module_context.platforms)
+    return not is_for_export(ctx) and platforms <= {"cpu", "cuda", "rocm", "tpu"}
+
+
 def automatic_devices(ctx: Any) -> int:
     """The number of devices that the compiler is free to partition over."""
     context = ctx.module_context.axis_context

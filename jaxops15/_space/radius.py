@@ -1,18 +1,21 @@
 """radius_neighbors and radius_pairs."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops15._core import arguments, entry, mesh_axes
+from jaxops15._core.signature import Call
 from jaxops15._pairs.neighbours import brute_force
 from jaxops15._pairs.operands import Metric, Spec
 from jaxops15._pairs.tree import kernels
 from jaxops15._rows.scans import cumsum
-from jaxops15._space import knn, search
+from jaxops15._space import capacity, knn, search
 from jaxops15._space import space as spaces
 from jaxops15._space import tree as trees
 from jaxops15._space.lattice import Box, Periodic
@@ -172,8 +175,9 @@ def _by_brute_force(
 def radius_pairs(
     points: ArrayLike | Tree,
     radius: ArrayLike,
-    max_pairs: int,
+    max_pairs: int | None = None,
     *,
+    overflow: Literal["error", "truncate"] = "error",
     half: bool = False,
     box: Box | None = None,
     periodic: Periodic = True,
@@ -189,7 +193,11 @@ def radius_pairs(
     Args:
         points: Shape (..., m, d) with d from 1 to 8, or what `build_tree` made of them.
         radius: One number, which may be traced.
-        max_pairs: A static integer. Where there are more, the first are listed. 0 only counts.
+        max_pairs: The length of the list, a static integer. 0 only counts. Outside `jit` and `vmap`
+            it may be left out, and is then the greatest count.
+        overflow: What happens if there are more pairs. "error" names the capacity that is needed:
+            in a ValueError, or if the count is traced, when the program runs, for which a GPU waits
+            for the count. "truncate" lists the first pairs.
         half: Lists each pair once: with i < j, or with i = j and a first nonzero shift above 0.
         box: As in `build_tree`, and so are `periodic` and `where`.
 
@@ -199,17 +207,49 @@ def radius_pairs(
     ([0, 0, 3], [1, 2, 3], [0, -1, 0], 2)
     """
     spec = Spec("radius_pairs", "euclidean", 2.0, None)
-    k, radius = (
-        _capacity(spec.function, "max_pairs", max_pairs),
-        spaces.read_radius(spec.function, radius),
-    )
+    k = None if max_pairs is None else _capacity(spec.function, "max_pairs", max_pairs)
+    arguments.require_choice(spec.function, "overflow", overflow, ("error", "truncate"))
+    radius = spaces.read_radius(spec.function, radius)
     tree = trees.read(spec.function, points, box, periodic, where)
     spaces.check_images(spec, tree, radius)
-    return _pairs(spec, k, bool(half), tree, radius)
+    counted = _count_pairs(spec, bool(half), tree, radius)
+    if k is None:
+        return _list_pairs(_room_for(counted.counts), False, counted)
+    checks = overflow == "error" and k > 0
+    if checks and arguments.is_at_hand(counted.counts):
+        capacity.require(np.asarray(counted.counts).max(initial=0), k)
+        checks = False
+    return _list_pairs(k, checks, counted)
 
 
-@jax.jit(static_argnums=(0, 1, 2))
-def _pairs(spec: Spec, k: int, half: bool, tree: Tree, radius: Any) -> RadiusPairs:
+def _room_for(counts: Array) -> int:
+    if not arguments.is_at_hand(counts):
+        raise TypeError(
+            "radius_pairs: max_pairs is needed under jit, vmap and scan, where the number of pairs "
+            "is not known while tracing. Call it outside them for the count, and add some room."
+        )
+    if (needed := int(np.asarray(counts).max(initial=0))) == np.iinfo(counts.dtype).max:
+        raise ValueError(
+            f"radius_pairs: there are at least {needed} pairs, which is the most that "
+            f"{counts.dtype} can count. Check the radius, or set jax_enable_x64."
+        )
+    return needed
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Counted:
+    """A search whose pairs have been counted, with the operands that `kernels.pairs` takes."""
+
+    call: Call = dataclasses.field(metadata={"static": True})
+    space: tuple[Array, ...]
+    offsets: Array
+    wraps: tuple[Array, ...]
+    counts: Array
+
+
+@jax.jit(static_argnums=(0, 1))
+def _count_pairs(spec: Spec, half: bool, tree: Tree, radius: Any) -> _Counted:
     space = spaces.prepare(spec, tree.points, tree, radius, tree._present)
     given = *space.operands, space.excluded(spec.function, True)
     call = space.call.with_attributes(half=half)
@@ -221,6 +261,21 @@ def _pairs(spec: Spec, k: int, half: bool, tree: Tree, radius: Any) -> RadiusPai
     )
     overflows = cumsum(offsets < 0, -1) > 0
     offsets = jnp.where(overflows, jnp.iinfo(offsets.dtype).max, offsets)
-    i, j, shifts = kernels.pairs(*given, offsets, *space.wraps, call=call.with_attributes(k=k))
-    shifts = shifts if space.wraps else _no_shifts(i, space.queries.shape[-1])
-    return RadiusPairs(i, j, shifts, jnp.where(space.usable[..., 0], offsets[..., -1], -1))
+    totals = jnp.where(space.usable[..., 0], offsets[..., -1], -1)
+    return _Counted(call, given, offsets, space.wraps, totals)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _list_pairs(k: int, checks: bool, counted: _Counted) -> RadiusPairs:
+    offsets, counts = counted.offsets, counted.counts
+    if checks:
+        # The list and the count each depend on the check, so that using either keeps it. Where it
+        # cannot raise, every pair goes beyond the end of the list.
+        fits = capacity.fits(counts, k)
+        offsets = jnp.where(fits, offsets, jnp.iinfo(offsets.dtype).max)
+        counts = jnp.where(fits, counts, -1)
+    i, j, shifts = kernels.pairs(
+        *counted.space, offsets, *counted.wraps, call=counted.call.with_attributes(k=k)
+    )
+    shifts = shifts if counted.wraps else _no_shifts(i, counted.space[0].shape[-1])
+    return RadiusPairs(i, j, shifts, counts)
