@@ -87,7 +87,7 @@ std::unique_ptr<ffi::Ffi> bind(size_t target) {
 }  // namespace jaxops
 
 NB_MODULE(_cpu, module) {
-  jaxops::define_handlers<jaxops::bind, jaxops::kTargets>(module);
+  jaxops::define_handlers<jaxops::kTargets, jaxops::bind>(module);
   module.attr("version") = JAXOPS15_VERSION;
   module.attr("cuda_sizes") = jaxops::cuda_sizes();
   module.attr("state_widths") = jaxops::state_widths();

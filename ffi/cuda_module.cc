@@ -6,18 +6,19 @@
 namespace jaxops {
 namespace {
 
+template <ffi::ExecutionStage kStage>
 std::unique_ptr<ffi::Ffi> bind(size_t target) {
   const auto handle = [target](CUstream_st* stream, ffi::RemainingArgs args,
                                ffi::RemainingRets rets, ffi::Dictionary attributes) {
-    return run_on_cuda(target, stream, args, rets, attributes);
+    return run_on_cuda(kStage, target, stream, args, rets, attributes);
   };
-  auto binding = ffi::Ffi::Bind()
-                     .Ctx<ffi::PlatformStream<CUstream_st*>>()
+  auto binding = ffi::Ffi::Bind<kStage>()
+                     .template Ctx<ffi::PlatformStream<CUstream_st*>>()
                      .RemainingArgs()
                      .RemainingRets()
                      .Attrs();
-  // A user's kernel may be compiled and loaded by its first call, which a capture must not see.
-  // Nor can a capture wait for a count.
+  // Finding a user's kernel may compile it, which a capture must not see. Nor can a capture wait
+  // for a count.
   if (target >= kCustomTarget || target == kCapacityTarget) return binding.To(handle);
   return binding.To(handle, {ffi::Traits::kCmdBufferCompatible});
 }
@@ -26,6 +27,8 @@ std::unique_ptr<ffi::Ffi> bind(size_t target) {
 }  // namespace jaxops
 
 NB_MODULE(_cuda, module) {
-  jaxops::define_handlers<jaxops::bind, jaxops::kCudaTargets>(module);
-  jaxops::define_watch(module);
+  using namespace jaxops;
+  using enum ffi::ExecutionStage;
+  define_handlers<kCudaTargets, bind<kExecute>, bind<kInitialize>>(module);
+  define_watch(module);
 }

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 
+#include <type_traits>
 #include <utility>
 
 #include "calls.h"
@@ -19,6 +20,16 @@ nanobind::capsule handler_for() {
     return bound->Call(frame);
   };
   return nanobind::capsule(reinterpret_cast<void*>(handler));
+}
+
+// A target's handlers by stage, as jax.ffi.register_ffi_target takes them.
+template <size_t kTarget, auto kExecute, auto kInitialize>
+nanobind::dict stages_of() {
+  nanobind::dict stages;
+  stages["execute"] = handler_for<kExecute, kTarget>();
+  if constexpr (!std::is_null_pointer_v<decltype(kInitialize)>)
+    stages["initialize"] = handler_for<kInitialize, kTarget>();
+  return stages;
 }
 
 inline void define_custom_kernels(nanobind::module_& module) {
@@ -55,18 +66,20 @@ inline void define_custom_kernels(nanobind::module_& module) {
   });
 }
 
-// Gives a module `handlers`, from kernel names to capsules, `ffi_version`, and `custom_handler`
+// Gives a module `handlers`, from kernel names to stages, `ffi_version`, and `custom_handler`
 // and `formula_handler` with the functions that give them users' code.
-template <auto kBind, size_t kCount>
+template <size_t kCount, auto kExecute, auto kInitialize = nullptr>
 void define_handlers(nanobind::module_& module) {
   nanobind::dict handlers;
   [&]<size_t... kTarget>(std::index_sequence<kTarget...>) {
-    ((handlers[std::string(target_name(kTarget)).c_str()] = handler_for<kBind, kTarget>()), ...);
+    ((handlers[std::string(target_name(kTarget)).c_str()] =
+          stages_of<kTarget, kExecute, kInitialize>()),
+     ...);
   }(std::make_index_sequence<kCount>{});
   module.attr("handlers") = handlers;
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  module.attr("custom_handler") = handler_for<kBind, kCustomTarget>();
-  module.attr("formula_handler") = handler_for<kBind, kFormulaTarget>();
+  module.attr("custom_handler") = stages_of<kCustomTarget, kExecute, kInitialize>();
+  module.attr("formula_handler") = stages_of<kFormulaTarget, kExecute, kInitialize>();
   define_custom_kernels(module);
 }
 

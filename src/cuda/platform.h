@@ -81,6 +81,8 @@ template <class Kernel>
 void launch_exported(const void* exported, const Device& device, int64_t blocks,
                      const Kernel& kernel, size_t shared_bytes = sizeof(typename Kernel::Shared)) {
   static_assert(std::is_trivially_copyable_v<Kernel> && sizeof(Kernel) <= 4096);
+  if (cudaFuncAttributes unused; device.loading)
+    return require(cudaFuncGetAttributes(&unused, exported));
   if (blocks > INT32_MAX) require(cudaErrorInvalidConfiguration);
   void* arguments[] = {const_cast<Kernel*>(&kernel)};
   require(cudaLaunchKernel(exported, dim3(blocks), dim3(Kernel::kThreads), arguments, shared_bytes,

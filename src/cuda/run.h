@@ -17,6 +17,7 @@ struct Device {
   int multiprocessors;
   int real_capability;   // What code must be compiled for, when a test has set another.
   bool watched = false;  // See watch.h.
+  bool loading = false;  // A launch only loads its kernel.
 
   // The others run float64 at a thirty-second of float32's rate, or less.
   bool has_fast_float64() const {

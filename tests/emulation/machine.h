@@ -21,6 +21,16 @@ struct JAXOPS_EXPORTED Machine {
   bool reversed = false;
   std::vector<std::span<const char>> memory;  // All that kernels may touch.
 
+  // A handler may launch only the kernels that its initialize stage has loaded.
+  bool loads_lazily = true;
+  std::vector<const void*> loaded;
+  bool can_launch(const void* kernel) const {
+    for (const void* other : loaded) {
+      if (other == kernel) return true;
+    }
+    return loads_lazily;
+  }
+
   // What is running.
   int thread = 0;
   int64_t block = 0;

@@ -29,13 +29,19 @@ inline std::unique_ptr<ffi::Ffi> bind(size_t target) {
         std::fill_n(static_cast<char*>((*buffer)->untyped_data()), (*buffer)->size_bytes(), -1);
       }
     }
-    return run_on_cuda(target, nullptr, args, rets, attributes);
+    // XLA's CPU platform has no initialize stage.
+    using enum ffi::ExecutionStage;
+    machine.loaded.clear(), machine.loads_lazily = false;
+    ffi::Error error = run_on_cuda(kInitialize, target, nullptr, args, rets, attributes);
+    if (error.success()) error = run_on_cuda(kExecute, target, nullptr, args, rets, attributes);
+    machine.loads_lazily = true;
+    return error;
   };
   return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(handle);
 }
 
 inline void define_module(nanobind::module_& module) {
-  define_handlers<bind, kCudaTargets>(module);
+  define_handlers<kCudaTargets, bind>(module);
   define_watch(module);
   module.def(
       "set_reversed",

@@ -173,10 +173,15 @@ cudaError_t cudaFuncSetAttribute(const void* handle, cudaFuncAttribute attribute
   return cudaSuccess;
 }
 
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* handle) {
+  return machine.loaded.push_back(handle), cudaSuccess;
+}
+
 cudaError_t cudaLaunchKernel(const void* handle, dim3 blocks, dim3 threads, void** arguments,
                              size_t shared_bytes, cudaStream_t) {
   Kernel& kernel = kernels().at(handle);
   try {
+    jaxops::check(machine.can_launch(handle), "the kernel was not loaded");
     launch(kernel, blocks, threads, arguments, shared_bytes);
     return cudaSuccess;
   } catch (const std::exception& error) {

@@ -11,6 +11,7 @@
 #include "machine.h"
 
 #ifndef JAXOPS_KERNELS_ONLY
+#include "common/check.h"
 #include "cuda/run.h"
 #include "cuda/watch.h"
 #endif
@@ -42,9 +43,11 @@ inline int compute_capability() { return 90; }
 inline int multiprocessor_count() { return 1; }
 
 template <class Kernel>
-void emulate(const Device& device, int64_t blocks, size_t shared_bytes,
+void emulate(const void* handle, const Device& device, int64_t blocks, size_t shared_bytes,
              const std::function<void()>& thread) {
   static_assert(std::is_trivially_copyable_v<Kernel> && sizeof(Kernel) <= 4096);
+  if (device.loading) return machine.loaded.push_back(handle);
+  check(machine.can_launch(handle), "the kernel was not loaded");
   machine.capability = device.capability;
   emulation::run_grid(typeid(Kernel).name(), blocks, Kernel::kThreads, shared_bytes, thread);
   if (device.watched)
@@ -54,14 +57,15 @@ void emulate(const Device& device, int64_t blocks, size_t shared_bytes,
 template <class Kernel>
 void launch(const Device& device, int64_t blocks, const Kernel& kernel,
             size_t shared_bytes = sizeof(typename Kernel::Shared)) {
-  emulate<Kernel>(device, blocks, shared_bytes, [&] { run_thread(kernel); });
+  emulate<Kernel>(&typeid(Kernel), device, blocks, shared_bytes, [&] { run_thread(kernel); });
 }
 
 template <class Kernel>
 void launch_exported(const void* exported, const Device& device, int64_t blocks,
                      const Kernel& kernel) {
   const auto thread = reinterpret_cast<void (*)(const void*)>(const_cast<void*>(exported));
-  emulate<Kernel>(device, blocks, sizeof(typename Kernel::Shared), [&] { thread(&kernel); });
+  emulate<Kernel>(exported, device, blocks, sizeof(typename Kernel::Shared),
+                  [&] { thread(&kernel); });
 }
 #endif
 
