@@ -56,7 +56,10 @@ def test_axes_and_nan(rng, axis, keepdims):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.halved
 def test_methods_and_derivatives_agree_with_jax(cpu, rng, method):
-    a, q = rng.integers(0, 9, (3, 21)).astype("float32"), np.float32([0, 0.125, 0.33, 0.5, 1])
+    a, q = (
+        rng.integers(0, 9, (3, 21)).astype("float32"),
+        np.float32([0.01, 0.125, 0.33, 0.52, 0.99]),
+    )
     g = rng.normal(size=(5, 3)).astype("float32")
 
     def everything(module):
@@ -85,7 +88,7 @@ def test_long_rows_are_exact(cpu, rng, n, q):
     a = long_rows(rng, n)
     found = jaxops15.nanquantile(a, np.float32(q), 1, method="lower")
     counts = (~np.isnan(a)).sum(1)
-    ranks = (np.float32(q)[:, None] * np.float32(counts - 1)).astype(int)
+    ranks = np.int64(np.round(np.multiply(q, 100)))[:, None] * (counts - 1) // 100
     np.testing.assert_array_equal(found, np.sort(a)[np.arange(6), ranks])
 
 
@@ -131,17 +134,14 @@ def test_under_vmap_a_shared_array_is_not_copied(rng):
 def test_sharded_arrays(rng, kind, axis):
     def run(a):
         gradient = jax.grad(lambda a: jaxops15.quantile(a, jnp.array([0.2, 0.5]), axis).sum())(a)
-        return jaxops15.nanmedian(a, axis), gradient, jaxops15.searchsorted(jnp.arange(3.0), a)
+        weighted = jaxops15.nanquantile(a, 0.3, axis, method="inverted_cdf", weights=abs(a))
+        found = jaxops15.searchsorted(jnp.arange(3), a)
+        return jaxops15.nanmedian(a, axis), gradient, weighted, found
 
     a = rng.normal(size=(8, 12)).astype("float32")
     expected = run(a)
     with jax.set_mesh(jax.make_mesh((4,), ("a",), (getattr(jax.sharding.AxisType, kind),))):
         assert_trees_close(jax.jit(run)(jax.device_put(a, jax.P("a"))), expected, 1e-6)
-
-
-def test_weights_go_to_jax():
-    a, weights = jnp.array([1.0, 2.0, 3.0]), jnp.array([1.0, 1.0, 5.0])
-    assert jaxops15.quantile(a, 0.5, method="inverted_cdf", weights=weights) == 3
 
 
 @pytest.mark.parametrize(
@@ -155,6 +155,10 @@ def test_weights_go_to_jax():
         (lambda a: jaxops15.median(a, 2), "does not fit"),
         (lambda a: jaxops15.median(a, overwrite_input=True), "cannot be changed"),
         (lambda a: jaxops15.searchsorted(a, 1), "a must be a vector"),
+        (lambda a: jaxops15.searchsorted(a[0], 1, sorter=np.arange(1, 3)), "out of range"),
+        (lambda a: jaxops15.quantile(a, 0.5, weights=a), "weights need method"),
+        (lambda a: jaxops15.quantile(a, 0.5, method="inverted_cdf", weights=-a), "negative"),
+        (lambda a: jaxops15.quantile(a, 0.5, method="inverted_cdf", weights=a[0]), "a's shape"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

@@ -1,5 +1,6 @@
 """Kernels over rows. Their operands have shape (..., n, i), and a row runs along n."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax import Array
 
 from jaxops15._core import autodiff, compat, mesh_axes
 from jaxops15._core.kernel import Kernel
-from jaxops15._core.signature import Call, Result, Signature
+from jaxops15._core.signature import Call, Fold, Result, Signature
 
 _INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 _FLOATS = ["bfloat16", "float16", "float32", "float64"]
@@ -105,6 +106,21 @@ class RowKernel(Kernel):
             aval.update(weak_type=operands[i].weak_type) if i < self._moved else aval
             for i, aval in enumerate(types)
         )
+
+
+class RankKernel(Kernel):
+    """Asks n questions about a row of m elements, in that row's own dtype."""
+
+    def __init__(self, name: str, of_row: Callable[..., Array]) -> None:
+        signature = Signature("m,n->n", splittable="n", folds=[Fold("n", 1)])
+        super().__init__(name, signature, of_row, cpu=True)
+
+    def reference(self, *operands: Array, call: Call) -> Any:
+        def local(*shards: Array, call: Call) -> Array:
+            one = functools.partial(self._reference, **dict(call.attributes))
+            return jnp.vectorize(one, signature="(m),(n)->(n)")(*shards).astype(call.dtype)
+
+        return mesh_axes.per_shard(local, self.signature, [*map(jnp.asarray, operands)], call)
 
 
 def call_of(dtype: Any, **attributes: Any) -> Call:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,14 +12,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops15._core import arguments, autodiff, entry, mesh_axes
-from jaxops15._core.kernel import Kernel
-from jaxops15._core.signature import Call, Fold, Signature
-from jaxops15._rows import layout
-from jaxops15._rows.kernel import NATIVE_DTYPES, call_of
+from jaxops15._core.signature import Call
+from jaxops15._rows import layout, places
+from jaxops15._rows.kernel import NATIVE_DTYPES, RankKernel, call_of
 from jaxops15._rows.sorting import argsort
 
 Axis = int | Sequence[int] | None
-_METHODS = "linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf"
 
 
 def median(
@@ -77,7 +75,8 @@ def quantile(
         q: A number from 0 to 1, or a vector of them, which then is the result's first dimension. If
             it is traced, the result is NaN for any other number.
         method: "linear", "lower", "higher", "midpoint", "nearest" or "inverted_cdf".
-        weights: With these, the call is left to `jnp.quantile`.
+        weights: For "inverted_cdf": how often each element counts. They have the shape of `a`, or
+            of its dimensions `axis`. The result is NaN unless their sum is positive and finite.
 
     >>> jaxops15.quantile(jnp.array([8.0, 0.0, 4.0]), jnp.array([0.25, 1.0]))
     Array([2., 8.], dtype=float32)
@@ -117,6 +116,15 @@ def _read_q(function: str, q: Any) -> Any:
     return q
 
 
+def _read_weights(function: str, method: str, weights: Any) -> Any:
+    if method != "inverted_cdf":
+        raise ValueError(f'{function}: weights need method="inverted_cdf", not {method!r}.')
+    weights = entry.from_host(function, "weights", weights)
+    if arguments.is_at_hand(weights) and np.any(np.real(jax.device_get(weights)) < 0):
+        raise ValueError(f"{function}: weights must not be negative. Give 0 to what is left out.")
+    return weights
+
+
 def _statistic(
     function: str,
     a: Any,
@@ -132,17 +140,18 @@ def _statistic(
         raise ValueError(
             f"{function}: arrays cannot be changed, so leave out out and overwrite_input."
         )
-    arguments.require_choice(function, "method", method, _METHODS)
+    arguments.require_choice(function, "method", method, places.METHODS)
     a, axes = entry.from_host(function, "a", a), arguments.static_axes(function, axis)
     if weights is not None:
-        weights = entry.from_host(function, "weights", weights)
-        return getattr(jnp, function)(a, q, axes, method=method, keepdims=keepdims, weights=weights)
-    return _quantile(function, axes, method, bool(keepdims), a, q)
+        weights = _read_weights(function, method, weights)
+    return _quantile(function, axes, method, bool(keepdims), a, q, weights)
 
 
 @jax.jit(static_argnums=(0, 1, 2, 3))
-def _quantile(function: str, axis: Any, method: str, keepdims: bool, a: Any, q: Any) -> Array:
-    """`q` is None for a median, whose ranks are then exact at any length."""
+def _quantile(
+    function: str, axis: Any, method: str, keepdims: bool, a: Any, q: Any, weights: Any
+) -> Array:
+    """`q` is None for a median."""
     (given,) = layout.real_arrays(function, a=a)
     axes = arguments.normalized_axes(function, axis, given.ndim)
     kept = [i for i in range(given.ndim) if i not in axes]
@@ -154,68 +163,78 @@ def _quantile(function: str, axis: Any, method: str, keepdims: bool, a: Any, q: 
     layout.require_countable(
         function, n + 1, jax.dtypes.canonicalize_dtype(int), "Set jax_enable_x64."
     )
-    dtype, _ = arguments.result_type(function, given)
-    compute = arguments.compute_dtype(dtype)
-    rows = layout.reshaped(mesh_axes.gathered(given, axes).transpose(*kept, *axes), len(kept), (n,))
-    rows = rows if rows.dtype in NATIVE_DTYPES else rows.astype(compute)
 
-    count = arguments.with_rank(jnp.asarray(n), rows.ndim)
+    def as_rows(array: Array) -> Array:
+        moved = mesh_axes.gathered(array, axes).transpose(*kept, *axes)
+        return layout.reshaped(moved, len(kept), (n,))
+
+    if weights is not None:
+        weights = _spread(function, weights, given, axis)
+    dtype, _ = arguments.result_type(function, given, *([] if weights is None else [weights]))
+    compute = arguments.compute_dtype(dtype)
+    rows = as_rows(given if given.dtype in NATIVE_DTYPES else given.astype(compute))
+
+    count, usable = arguments.with_rank(jnp.asarray(n, int), rows.ndim), jnp.array(True)
     if function.startswith("nan"):
         count = count - jnp.isnan(rows).sum(-1, keepdims=True)
+    else:
+        usable = ~jnp.isnan(rows).any(-1, keepdims=True)
     if q is None:
-        low, high = (count - 1) // 2, count // 2
-        weight, usable = jnp.array(0.5, compute), jnp.array(True)
+        place = places.midway((count - 1) // 2, count // 2, compute)
     else:
         shares = arguments.with_rank(mesh_axes.whole(jnp.atleast_1d(q)), rows.ndim)
-        shares = shares.astype(arguments.exact_dtype(compute, shares))
-        low, high, weight = _ranks(method, shares, count)
-        usable = (shares >= 0) & (shares <= 1)
-    ranks = jnp.concatenate([low, high], -1).clip(0, jnp.maximum(count - 1, 0))
-    found = _SELECT(rows, ranks, call=call_of(rows.dtype)).astype(compute)
-    if not function.startswith("nan"):
-        usable &= ~jnp.isnan(rows).any(-1, keepdims=True)
-    below, above = jnp.split(found, 2, -1)
-    result = jnp.where(usable, _between(below, above, weight.astype(compute)), jnp.nan)
+        shares = shares.astype(arguments.compute_dtype(shares.dtype))
+        usable = usable & (shares >= 0) & (shares <= 1)
+        if weights is None:
+            place = places.place_of(method, shares, count, compute)
+        else:
+            weights = as_rows(weights).astype(arguments.exact_dtype(compute, weights))
+            rank, has_weight = places.weighted_rank(rows, weights, shares)
+            place, usable = places.midway(rank, rank, compute), usable & has_weight
+    ranks = jnp.concatenate([place.low, place.high], -1).clip(0, jnp.maximum(count - 1, 0))
+    below, above = jnp.split(_SELECT(rows, ranks, call=call_of(rows.dtype)).astype(compute), 2, -1)
+    result = jnp.where(usable, _between(below, above, place, method == "linear"), jnp.nan)
 
     result = jnp.moveaxis(result.astype(dtype), -1, 0)
     result = jnp.expand_dims(result, [i + 1 for i in axes]) if keepdims else result
     return result if q is not None and jnp.ndim(q) else result[0]
 
 
-def _ranks(method: str, q: Array, count: Array) -> tuple[Array, Array, Array]:
-    """The two that a quantile lies between, and the second one's weight."""
-    size = count.astype(q.dtype)
-    place = jnp.ceil(q * size) - 1 if method == "inverted_cdf" else q * (count - 1).astype(q.dtype)
-    low, high = jnp.floor(place), jnp.ceil(place)
-    weight = place - low if method == "linear" else jnp.full_like(place, 0.5)
-    if method == "nearest":
-        low = high = jnp.where(place - low <= 0.5, low, high)
-    low, high = (high if method == "higher" else low), (low if method == "lower" else high)
-    # Beyond 2^24 elements, float32 could round the last place down.
-    low, high = (jnp.where(q == 1, count - 1, a.astype(count.dtype)) for a in (low, high))
-    return low, high, weight
+def _spread(function: str, weights: Any, a: Array, axis: tuple[int, ...] | None) -> Array:
+    """The weight of each element of `a`."""
+    (weights,) = layout.real_arrays(function, weights=weights)
+    if weights.shape != a.shape:
+        axes = list(range(a.ndim)) if axis is None else [i % a.ndim for i in axis]
+        if weights.shape != tuple(a.shape[i] for i in axes):
+            raise ValueError(
+                f"{function}: weights must have a's shape {a.shape}, or that of its dimensions "
+                f"axis={axis}, not {weights.shape}."
+            )
+        in_order = mesh_axes.whole(weights).transpose(np.argsort(axes))
+        weights = jnp.expand_dims(in_order, [i for i in range(a.ndim) if i not in axes])
+    return jnp.broadcast_arrays(mesh_axes.placed_like(weights, jax.typeof(a)), a)[0]
 
 
-def _between(low: Array, high: Array, weight: Array) -> Array:
-    """It neither overflows nor moves from equal ends, which may be infinite."""
-    weight = jax.lax.optimization_barrier(weight)  # Or XLA would halve the sum of the ends.
-    mixed = low * (1 - weight) + high * weight
-    return autodiff.with_derivatives(jnp.where(low == high, low, mixed), mixed)
+def _between(low: Array, high: Array, place: places.Place, slides: bool) -> Array:
+    """It stays between the ends, which may be infinite, and never falls as the place advances."""
+    # Without the barrier XLA would halve the sum of the ends, which may overflow.
+    low_weight, high_weight = jax.lax.optimization_barrier((place.low_weight, place.high_weight))
+    formula = low * low_weight + high * high_weight
 
-
-class RankKernel(Kernel):
-    """Asks n questions about a row of m elements, in that row's own dtype."""
-
-    def __init__(self, name: str, of_row: Callable[..., Array]) -> None:
-        signature = Signature("m,n->n", splittable="n", folds=[Fold("n", 1)])
-        super().__init__(name, signature, of_row, cpu=True)
-
-    def reference(self, *operands: Array, call: Call) -> Any:
-        def local(*shards: Array, call: Call) -> Array:
-            one = functools.partial(self._reference, **dict(call.attributes))
-            return jnp.vectorize(one, signature="(m),(n)->(n)")(*shards).astype(call.dtype)
-
-        return mesh_axes.per_shard(local, self.signature, [*map(jnp.asarray, operands)], call)
+    # A term of small ends would be flushed to zero.
+    scale = jnp.where(jnp.maximum(abs(low), abs(high)) < 2.0**-60, 2.0**60, 1).astype(low.dtype)
+    start, end = low * scale, high * scale
+    value = start * low_weight + end * high_weight
+    if slides:
+        # If the ends have one sign, one of those terms rises and the other falls. A step from the
+        # end that is nearer to zero only rises, and cancels nothing.
+        value = jnp.where(start >= 0, start + high_weight * (end - start), value)
+        value = jnp.where(end <= 0, end - low_weight * (end - start), value)
+    value = (value / scale).clip(low, high)
+    value = jnp.where(
+        (low == high) | (high_weight == 0), low, jnp.where(low_weight == 0, high, value)
+    )
+    return autodiff.with_derivatives(value, formula)
 
 
 def _select_jvp(primals: Sequence[Array], tangents: Sequence[Any], call: Call) -> tuple[Array, Any]:
