@@ -78,7 +78,8 @@ def _in_tree(name: str, change: Function, box: float | None = None) -> Case:
         return lambda found: worst(np.asarray(found)[checked], expected)
 
     def inputs() -> list[np.ndarray]:
-        return [np.asarray(a, np.float32) for a in (*change(x := _gaussian(rows)), x)]
+        x = _gaussian(rows)
+        return [np.asarray(a, np.float32) for a in (*change(x), x)]
 
     contenders = {
         OURS: Contender("jax", jax.jit(lambda queries, points, _: search(queries, points))),

@@ -39,8 +39,8 @@ def marked(
             bad = autodiff.with_derivatives(jnp.full_like(spread, jnp.nan), _times_nan(spread))
         return jnp.where(jnp.expand_dims(undefined, further), bad, result)
 
-    inputs = sum(total(a, 1) for a in rows if _is_real(a))
-    inputs += sum(total(a, 0) for a in shared if _is_real(a))
+    terms = [total(a, 1) for a in rows if _is_real(a)]
+    inputs = sum([*terms, *(total(a, 0) for a in shared if _is_real(a))], jnp.float32(0))
     return [*map(mark, results)]
 
 

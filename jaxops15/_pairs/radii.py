@@ -1,4 +1,4 @@
-"""What a radius takes in, where distances are rounded to a type that is narrower than a search's."""
+"""What a radius takes in, where distances are rounded to a narrower type than a search's."""
 
 import jax
 import jax.numpy as jnp

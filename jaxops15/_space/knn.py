@@ -100,9 +100,17 @@ def by_tree(spec: Spec, parameter: Any, tree: Points, required: bool) -> bool:
 
 @jax.jit(static_argnums=(0, 1, 2, 3))
 def _in_tree(
-    spec: Spec, k: int, exclude_self: bool, method: str, queries: Any, tree: Points, query_where: Any
+    spec: Spec,
+    k: int,
+    exclude_self: bool,
+    method: str,
+    queries: Any,
+    tree: Points,
+    query_where: Any,
 ) -> Neighbors:
-    space = spaces.prepare(spec, queries, tree, None, query_where, sort=method != "brute", may_doubt=True)
+    space = spaces.prepare(
+        spec, queries, tree, None, query_where, sort=method != "brute", may_doubt=True
+    )
     check_sizes(m := tree.points.shape[-2], k)
     excluded = space.excluded(spec.function, exclude_self)
     found = Neighbors(

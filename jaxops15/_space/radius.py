@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops15._core import arguments, entry, mesh_axes
 from jaxops15._core.signature import Call
+from jaxops15._pairs import radii
 from jaxops15._pairs.neighbours import brute_force
 from jaxops15._pairs.operands import Metric, Spec
 from jaxops15._pairs.tree import kernels
@@ -19,6 +20,7 @@ from jaxops15._space import capacity, knn, search
 from jaxops15._space import space as spaces
 from jaxops15._space import tree as trees
 from jaxops15._space.lattice import Box, Periodic
+from jaxops15._space.points import Points
 from jaxops15._space.tree import Tree
 
 
@@ -107,15 +109,16 @@ def radius_neighbors(
     ([[1, 2], [0, 3], [0, 3]], [1.0, 1.5], [2, 1, 1])
     """
     name = "radius_neighbors"
-    k, radius = _capacity(name, "max_neighbors", max_neighbors), spaces.read_radius(name, radius)
+    k = _capacity(name, "max_neighbors", max_neighbors)
     given = {"queries": queries, "query_where": query_where, "w": w, "V": V, "VI": VI}
     queries, query_where, w, V, VI = (entry.from_host(name, *a, True) for a in given.items())
     tree = trees.read(name, points, box, periodic, where)
     spec, parameter = knn.read_metric(name, queries, tree, p, metric, dtype, w, V, VI)
+    radius = spaces.read_radius(spec, radius)
     if knn.by_tree(spec, parameter, tree, required=False):
         spaces.check_images(spec, tree, radius)
         return _by_tree(spec, k, bool(exclude_self), queries, tree, radius, query_where)
-    masks = tree._present, query_where
+    masks = tree.present, query_where
     return _by_brute_force(
         spec, k, bool(exclude_self), parameter, queries, tree.points, radius, *masks
     )
@@ -123,15 +126,21 @@ def radius_neighbors(
 
 @jax.jit(static_argnums=(0, 1, 2))
 def _by_tree(
-    spec: Spec, k: int, exclude_self: bool, queries: Any, tree: Tree, radius: Any, query_where: Any
+    spec: Spec,
+    k: int,
+    exclude_self: bool,
+    queries: Any,
+    tree: Points,
+    radius: Any,
+    query_where: Any,
 ) -> RadiusNeighbors:
-    space = spaces.prepare(spec, queries, tree, radius, query_where)
+    space = spaces.prepare(spec, queries, tree, radius, query_where, may_doubt=True)
     excluded = space.excluded(spec.function, exclude_self)
     distances, indices, shifts, counts = search.neighbours(space, "within", k, excluded)
     return RadiusNeighbors(
         arguments.rounded(distances, space.dtype),
         indices,
-        shifts if space.wraps else _no_shifts(indices, space.queries.shape[-1]),
+        shifts if tree.periodic else _no_shifts(indices, space.queries.shape[-1]),
         jnp.where(space.usable, counts, -1),
     )
 
@@ -157,7 +166,8 @@ def _by_brute_force(
     found, dtype, counts = brute_force(
         spec, listed, exclude_self, parameter, queries, points, *masks, radius=radius
     )
-    radius = jnp.asarray(radius).astype(found.distances.dtype)
+    usable = spaces.allows(jnp.asarray(radius), spec.metric)
+    radius = radii.widened(radius, dtype, found.distances.dtype)
     # The list has the last word, should another kernel have rounded a distance differently.
     near = (found.distances <= radius) & (found.indices < m)
     counts = jnp.where(near.all(-1), jnp.maximum(counts, listed), near.sum(-1, counts.dtype))
@@ -166,9 +176,9 @@ def _by_brute_force(
         jnp.pad(jnp.where(near, a, missing), padding, constant_values=missing)
         for a, missing in zip(found, (jnp.inf, m), strict=True)
     )
-    distances = arguments.rounded(jnp.where(radius >= 0, distances, jnp.nan), dtype)
+    distances = arguments.rounded(jnp.where(usable, distances, jnp.nan), dtype)
     return RadiusNeighbors(
-        distances, indices, _no_shifts(indices, d), jnp.where(radius >= 0, counts, -1)
+        distances, indices, _no_shifts(indices, d), jnp.where(usable, counts, -1)
     )
 
 
@@ -209,7 +219,7 @@ def radius_pairs(
     spec = Spec("radius_pairs", "euclidean", 2.0, None)
     k = None if max_pairs is None else _capacity(spec.function, "max_pairs", max_pairs)
     arguments.require_choice(spec.function, "overflow", overflow, ("error", "truncate"))
-    radius = spaces.read_radius(spec.function, radius)
+    radius = spaces.read_radius(spec, radius)
     tree = trees.read(spec.function, points, box, periodic, where)
     spaces.check_images(spec, tree, radius)
     counted = _count_pairs(spec, bool(half), tree, radius)
@@ -244,17 +254,17 @@ class _Counted:
     call: Call = dataclasses.field(metadata={"static": True})
     space: tuple[Array, ...]
     offsets: Array
-    wraps: tuple[Array, ...]
+    for_shifts: tuple[Array, ...]
     counts: Array
 
 
 @jax.jit(static_argnums=(0, 1))
-def _count_pairs(spec: Spec, half: bool, tree: Tree, radius: Any) -> _Counted:
-    space = spaces.prepare(spec, tree.points, tree, radius, tree._present)
+def _count_pairs(spec: Spec, half: bool, tree: Points, radius: Any) -> _Counted:
+    space = spaces.prepare(spec, tree.points, tree, radius, tree.present)
     given = *space.operands, space.excluded(spec.function, True)
     call = space.call.with_attributes(half=half)
     counts = kernels.neighbours(
-        *given, *space.wraps, call=call.with_attributes(k=0, search="within")
+        *given, *space.for_shifts, call=call.with_attributes(k=0, search="within")
     )[3]
     offsets = cumsum(
         jnp.pad(mesh_axes.gathered(counts), [(0, 0)] * (counts.ndim - 1) + [(1, 0)]), -1
@@ -262,7 +272,7 @@ def _count_pairs(spec: Spec, half: bool, tree: Tree, radius: Any) -> _Counted:
     overflows = cumsum(offsets < 0, -1) > 0
     offsets = jnp.where(overflows, jnp.iinfo(offsets.dtype).max, offsets)
     totals = jnp.where(space.usable[..., 0], offsets[..., -1], -1)
-    return _Counted(call, given, offsets, space.wraps, totals)
+    return _Counted(call, given, offsets, space.for_shifts, totals)
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -275,7 +285,7 @@ def _list_pairs(k: int, checks: bool, counted: _Counted) -> RadiusPairs:
         offsets = jnp.where(fits, offsets, jnp.iinfo(offsets.dtype).max)
         counts = jnp.where(fits, counts, -1)
     i, j, shifts = kernels.pairs(
-        *counted.space, offsets, *counted.wraps, call=counted.call.with_attributes(k=k)
+        *counted.space, offsets, *counted.for_shifts, call=counted.call.with_attributes(k=k)
     )
-    shifts = shifts if counted.wraps else _no_shifts(i, counted.space[0].shape[-1])
+    shifts = shifts if counted.for_shifts else _no_shifts(i, counted.space[0].shape[-1])
     return RadiusPairs(i, j, shifts, counts)

@@ -145,7 +145,9 @@ def prepare(
 
     rank, d = queries.ndim - 2, queries.shape[-1]
     inside = jax.lax.stop_gradient(queries).astype(call.dtype)
-    length = jnp.zeros((), call.dtype) if radius is None else radii.widened(radius, dtype, call.dtype)
+    length = (
+        jnp.zeros((), call.dtype) if radius is None else radii.widened(radius, dtype, call.dtype)
+    )
     length = arguments.with_rank(length, rank + 1)
     if cell := tree.cell:
         inside, wraps = cells.wrap(inside, cell, tree.periodic)

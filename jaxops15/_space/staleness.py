@@ -63,7 +63,9 @@ def _differs(given: Points, stride: int) -> Array:
     def unequal(a: Array, b: Array) -> Array:
         return ((a != b) & ((a == a) | (b == b))).any(-1)
 
-    wrong = (index >= m) | (take(given.present[..., None], index[..., None])[..., 0] != (order >= 0))
+    wrong = (index >= m) | (
+        take(given.present[..., None], index[..., None])[..., 0] != (order >= 0)
+    )
     points = take(given.points, index[..., None]).astype(rows.dtype)
     if given.cell:
         points, wraps = cells.wrap(points, given.cell, given.periodic)
@@ -76,7 +78,9 @@ def _differs(given: Points, stride: int) -> Array:
     leaves, leaf = reference.leaves_of(m), jnp.arange(m)[::stride] // reference.LEAF_ROWS
     is_second = (leaf % 2 == 1) | (leaf == leaves - 1)
     entry = jnp.where(is_second, 2 * leaf + (leaf > 0).astype(leaf.dtype), 2 * leaf + 2)
-    box = take(boxes.reshape(*batch, 2 * leaves, 2 * d), arguments.with_rank(entry[:, None], rows.ndim))
+    box = take(
+        boxes.reshape(*batch, 2 * leaves, 2 * d), arguments.with_rank(entry[:, None], rows.ndim)
+    )
     return (wrong | ((rows < box[..., :d]) | (rows > box[..., d:])).any(-1)).any(-1)
 
 

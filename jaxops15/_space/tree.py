@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -57,7 +57,7 @@ class Tree:
 _LEAVES = tuple(field.name for field in dataclasses.fields(Tree))[:-1]
 
 
-def _assembled(static: tuple, leaves: Sequence[Any]) -> Tree:
+def _assembled(static: tuple, leaves: Iterable[Any]) -> Tree:
     tree = object.__new__(Tree)
     vars(tree).update(zip(_LEAVES, leaves, strict=True), _periodic=static[0])
     return tree
@@ -72,7 +72,10 @@ def _tree_of(given: Points) -> Tree:
 
 jax.tree_util.register_pytree_with_keys(
     Tree,
-    lambda tree: ([(jax.tree_util.GetAttrKey(k), vars(tree)[k]) for k in _LEAVES], (tree._periodic,)),
+    lambda tree: (
+        [(jax.tree_util.GetAttrKey(k), vars(tree)[k]) for k in _LEAVES],
+        (tree._periodic,),
+    ),
     _assembled,
     lambda tree: ([vars(tree)[k] for k in _LEAVES], (tree._periodic,)),
 )

@@ -63,7 +63,7 @@ def following(number: Array, last: Array, reaches: Array, basis: Array) -> Array
 
     if basis.shape[0] != basis.shape[1]:  # There is no box.
         return shift_of(number, reaches)
-    keeps_order = (jnp.tril(basis) == jnp.eye(*basis.shape, dtype=jnp.int32)).all()
+    keeps_order = (jnp.tril(basis) == jnp.eye(len(basis), dtype=jnp.int32)).all()
     searched = fold(candidate, lower, jnp.where(keeps_order, 0, reaches))[1]
     return jnp.where(keeps_order, shift_of(number, reaches), searched)
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxops15._core import compat
 
-# Of the angle between a vector and those before it. A flatter cell counts as singular, since float32
-# could not place a point in it.
+# Of the angle between a vector and those before it. A flatter cell counts as singular, since
+# float32 could not place a point in it.
 LEAST_SQUARED_SINE = 2.0**-26
 # A cell's defect is the product of its vectors' lengths over its volume. Up to this one, the user's
 # cell is kept, so that the points in it keep their bits. The primitive cell of fcc has 1.41.

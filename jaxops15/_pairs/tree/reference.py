@@ -166,7 +166,11 @@ def pairs(*operands: Array, k: int, s: int, metric: str, half: bool) -> Any:
             missing, _, shifts = among.image(query, False, shift, jnp.array(True))
             places = jnp.where(missing | (slots < 0), k, slots)
             pairs = zip(lists, (source, among.indices, shifts[:, :s]), strict=True)
-            return shift, slots + ~missing, tuple(a.at[places].set(b, mode="drop") for a, b in pairs)
+            return (
+                shift,
+                slots + ~missing,
+                tuple(a.at[places].set(b, mode="drop") for a, b in pairs),
+            )
 
         counts = images.fold(found, jnp.add, among.reaches)
         state = jnp.zeros_like(among.reaches), offset + jnp.cumsum(counts) - counts, lists
