@@ -310,7 +310,11 @@ FORMULAS = [
 
 # Without x64, JAX rounds a Python number to float32, so those of the table are exact in it.
 BOX, NEAREST, PAIRS_PER_POINT = 1.875, 4, 32
-SHEAR = np.array([[1, 0, 0], [2, 1, 0], [0, -1, 1]])  # BOX times this is the same lattice.
+
+
+def shear(xp=jnp):
+    """BOX times this is the same lattice. The function of a scatter may close over no array."""
+    return xp.eye(3) + 2 * xp.eye(3, k=-1)
 
 
 def radius_among(points):
@@ -331,7 +335,7 @@ def plain_nearest(x, y):
 
 
 def neighbours(x, y):
-    found = jaxops15.radius_neighbors(x, y, radius_among(y), NEAREST, box=BOX * SHEAR)
+    found = jaxops15.radius_neighbors(x, y, radius_among(y), NEAREST, box=BOX * shear())
     return jnp.where(found.indices < len(y), found.distances, 0), found.counts
 
 
@@ -342,7 +346,7 @@ def plain_neighbours(x, y):
 
 def plain_pairs(x):
     _, shifts, near = nearest_images(x, x)
-    shifts = (shifts[..., None] * np.linalg.inv(SHEAR).round()[None, None]).sum(-2)
+    shifts = (shifts[..., None] * np.linalg.inv(shear(np)).round()[None, None]).sum(-2)
     near &= ~np.eye(len(x), dtype=bool)
     i, j = jnp.nonzero(near, size=PAIRS_PER_POINT * len(x), fill_value=len(x))
     return i, j, shifts.at[i, j].get(mode="fill", fill_value=0), near.sum()
@@ -373,7 +377,9 @@ SPACE = [
     ),
     Op(
         "radius_pairs",
-        lambda x: jaxops15.radius_pairs(x, radius_among(x), PAIRS_PER_POINT * len(x), box=BOX * SHEAR),
+        lambda x: jaxops15.radius_pairs(
+            x, radius_among(x), PAIRS_PER_POINT * len(x), box=BOX * shear()
+        ),
         positive(points="n3"),
         in_one(plain_pairs),
         joins=True,

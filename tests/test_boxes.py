@@ -133,23 +133,25 @@ def test_a_reduced_basis_is_short_and_loses_no_digit(platform, rng, periodic, dt
     scales = np.geomspace(1e-15, 1e25, 12)[:, None, None]
     boxes = (bases @ turned * scales * np.array(periodic)[:, None]).astype(dtype)
     with jax.enable_x64(dtype == "float64"):
-        vectors, basis, inverse = jax.device_get(jax.jit(cells.reduced, static_argnums=1)(boxes, periodic))
+        vectors, basis, inverse = jax.device_get(
+            jax.jit(cells.reduced, static_argnums=1)(boxes, periodic)
+        )
 
     assert_equal((vectors[0], basis @ inverse - np.eye(d)), (boxes[0], 0))
     exact = basis.astype(object) @ np.vectorize(fractions.Fraction)(np.float64(boxes))
     sizes = abs(vectors).max(-1, keepdims=True)
     assert (abs(vectors - np.float64(exact)) <= np.finfo(dtype).eps * sizes).all()
-    units = (vectors / scales)[:, rows] / np.linalg.norm((vectors / scales)[:, rows], axis=-1)[..., None]
+    units = (vectors / scales)[:, rows] / np.linalg.norm((vectors / scales)[:, rows], axis=-1)[
+        ..., None
+    ]
     assert (np.linalg.det(units @ units.mT) > 1.5**-2).all()
 
 
-@pytest.mark.spare
 def test_the_nearest_in_8_sheared_dimensions(rng):
     x, chain = on_a_grid(rng, 30, 8, low=-2, high=2), np.eye(8) + 3 * np.eye(8, k=-1)
     assert_equal(knn(x, x, 3, box=chain), knn(x, x, 3, box=1))
 
 
-@pytest.mark.spare
 @pytest.mark.parametrize("box", [np.eye(2), [[1, 0], [0.5, 0.875]]], ids=["square", "hexagonal"])
 def test_no_image_is_missed_between_the_ends_of_the_overhang(rng, box):
     x = np.float32(rng.choice([-17 / 64, -1 / 4, -1 / 64, 0, 1 / 2, 63 / 64], (40, 2)) @ box)
@@ -166,7 +168,6 @@ def test_a_box_that_is_known_to_be_good_is_not_reduced():
     assert "reduce_basis" not in str(jax.make_jaxpr(lambda box: knn(x, x, 1, box=box))(x[0]))
 
 
-@pytest.mark.spare
 def test_a_shift_that_int32_cannot_hold_is_never_reported():
     box = np.float32([[1, 0], [5000, 1]])
     x = np.float32([[0, 0], [0.25, 1000], [0, 500_000]])

@@ -30,7 +30,7 @@ def nearest(queries, tree):
     return knn(queries, tree, 3)
 
 
-@pytest.mark.parametrize("box", [pytest.param(None, marks=pytest.mark.spare), SHEARED], ids=np.ndim)
+@pytest.mark.parametrize("box", [None, SHEARED], ids=np.ndim)
 def test_new_points_are_searched(rng, box):
     old, new = on_a_grid(rng, 2, 40, 3, low=-1)
     tree, traced = build_tree(old, box=box, where=WHERE), jax.jit(nearest)
@@ -42,7 +42,7 @@ def test_new_points_are_searched(rng, box):
         assert_equal(traced(new, with_points(tree, points)), expected)
 
 
-@pytest.mark.parametrize("box", [None, pytest.param(SHEARED, marks=pytest.mark.spare)], ids=np.ndim)
+@pytest.mark.parametrize("box", [None, SHEARED], ids=np.ndim)
 def test_a_tree_may_be_mapped_by_any_function(rng, box):
     x = on_a_grid(rng, 40, 3, low=-1)
     tree, traced = build_tree(x, box=box, where=WHERE), jax.jit(nearest)
@@ -52,8 +52,11 @@ def test_a_tree_may_be_mapped_by_any_function(rng, box):
         assert_equal(traced(x, changed), nearest(x, fresh))
 
 
-@pytest.mark.spare
-@pytest.mark.parametrize("change", [with_points, lambda t, x: dataclasses.replace(t, points=x)], ids=["leaves", "replace"])
+@pytest.mark.parametrize(
+    "change",
+    [with_points, lambda t, x: dataclasses.replace(t, points=x)],
+    ids=["leaves", "replace"],
+)
 def test_every_function_and_its_gradient_under_vmap(platform, rng, change):
     old, new = on_a_grid(rng, 2, 40, 3, low=-1)
 
@@ -74,7 +77,6 @@ def test_every_function_and_its_gradient_under_vmap(platform, rng, change):
     assert_trees_close(found[0], expected[0])
 
 
-@pytest.mark.spare
 def test_few_queries_notice_a_change_to_a_large_tree(rng):
     x = rng.uniform(size=(50_000, 3)).astype("float32")
     tree, one_moved = build_tree(x), jnp.asarray(x).at[77].set(9)
@@ -83,7 +85,6 @@ def test_few_queries_notice_a_change_to_a_large_tree(rng):
     assert_equal(jax.jit(nearest)(x[:1], with_points(tree, 1 - x)), nearest(x[:1], 1 - x))
 
 
-@pytest.mark.spare
 def test_new_points_may_have_another_shape_or_dtype(rng):
     x = on_a_grid(rng, 40, 3)
     tree = build_tree(x, box=1.0)

@@ -1,7 +1,6 @@
 """The translation of JAX's operations to steps, against JAX itself."""
 
 import functools
-import random
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +10,15 @@ from jax import lax, nn
 from jax.scipy import special
 from pairwise import dense, in_float64, rows
 from plugins.sharing import expected_of, jit_once, once
-from probes import along, assert_trees_close, kernels_in
+from probes import assert_trees_close, kernels_in
+from random_functions import Case, steep
 
 import jaxops15
 from jaxops15 import pair_reduce
-from jaxops15._jit import source
+from jaxops15._jit import arithmetic, source
+from jaxops15._jit.builder import Unsupported
 
 TABLE = np.arange(12, dtype="float32").reshape(4, 3) ** 1.5
-
-
-@jax.custom_jvp
-def steep(a):
-    return jnp.tanh(a)
-
-
-steep.defjvp(lambda a, t: (steep(*a), 3 * t[0]))
 
 
 @jax.custom_vjp
@@ -198,13 +191,87 @@ def test_integers_are_xlas(native, rng):
 def test_special_values_are_xlas(native):
     def f(a, b):
         reals = [jnp.maximum(a, b), jnp.minimum(a, b), jnp.sign(a) * b, a / b, a**b, abs(a) ** -1.5]
+        reals += [a**p for p in (0.5, -0.5, 1.5, -1.5)]
         return reals, [a.astype("int32"), jnp.isfinite(a), a != b, jnp.argmax(jnp.stack([a, b]))]
 
-    numbers = np.float32([np.nan, np.inf, -np.inf, 0, 1, -2, 4, 2**40])
+    numbers = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1, -2, 4, 2**40])
     for b in numbers:
         ours, plain = (reducing(f, numbers, b[None]) for reducing in (pair_reduce, dense))
         for actual, expected in zip(*map(jax.tree.leaves, (ours, plain)), strict=True):
             np.testing.assert_allclose(actual, expected, rtol=1e-6)
+
+
+NARROW = jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2
+
+
+def test_conversions_round_as_numpys(native, rng):
+    def f(a, _):
+        return [a.astype(t).astype("float32") for t in NARROW], (a.astype("float16") + 1) * 1.0
+
+    ties = np.ldexp(1 + 2.0 ** -np.arange(13)[:, None] * [1, 3], rng.integers(-20, 17, (13, 2)))
+    edges = [np.nan, np.inf, 0, 464, 465, 61440, 65519, 65520, 3.4e38]
+    x = np.float32([*ties.ravel(), *edges, *np.exp(rng.uniform(-20, 12, 99))])
+    x = np.concatenate([x, -x])
+    with np.errstate(over="ignore"):
+        expected = [x.astype(t).astype("float32") for t in NARROW], x.astype("float16") + 1
+    actual = jit_once(functools.partial(pair_reduce, f))(x, x[:1])
+    for a, e in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        np.testing.assert_array_equal(a, e)
+
+
+def test_float32s_bits_in_wide_lanes():
+    def f(a, b):
+        wide = b.astype("uint32") > 7  # This takes lanes of 64 bits.
+        bits = [lax.bitcast_convert_type(a, t) for t in ("int32", "uint32")]
+        return wide, bits, [lax.bitcast_convert_type(i ^ 1 << 22, "float32") for i in bits]
+
+    x = np.float32([0.1, -3e38, 2e-38, -7, np.inf, -np.inf, np.nan])
+    ours, plain = (jax.tree.leaves(r(f, x, x[:1])) for r in (pair_reduce, dense))
+    for actual, expected in zip(ours, plain, strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def with_parameters(a, b):
+    """A primitive's parameter decides each of these, or JAX wraps it in a call of its own."""
+    small = (a * 40).astype("int8"), (b * 40).astype("int8")
+    return [
+        a.at[1].apply(jnp.exp),
+        lax.mul(*small, out_dtype="int32"),
+        lax.dot(*small, preferred_element_type="int32"),
+        lax.reduce_precision(a, 4, 3),
+        jnp.interp(a, np.float32([-1, 0, 2]), b),
+        jnp.searchsorted(np.float32([-1, 0, 0.5, 2]), a, "right"),
+        jnp.diag(jnp.diag(a, 1) + b[0], 1),
+        jax.checkpoint(jnp.sin, policy=jax.checkpoint_policies.dots_saveable)(a * b),
+        jaxops15.cdist(a[None], b[None]),
+        jaxops15.paired_distances(a, b, metric="cosine"),
+    ]
+
+
+def test_parameters_and_wrapped_functions_compile(rng):
+    args = rows(rng, (19, 3), (7, 3))
+    ours = functools.partial(pair_reduce, with_parameters)
+    assert kernels_in(ours, *args) == ["pair_formula"]
+    assert_trees_close(ours(*args), jax.jit(functools.partial(dense, with_parameters))(*args))
+
+
+@pytest.mark.parametrize(
+    ("f", "parameter"),
+    [
+        (lambda a, b: lax.exp(a * b, accuracy=lax.AccuracyMode.DEFAULT), "accuracy"),
+        (lambda a, b: jnp.dot(a, b, precision="F32_F32_F32"), "precision"),
+    ],
+)
+def test_a_parameter_that_a_rule_does_not_know_is_left_to_jax(rng, f, parameter):
+    args = rows(rng, (5, 3), (7, 3))
+    with pytest.warns(RuntimeWarning, match=f"this value of {parameter}"):
+        assert_trees_close(pair_reduce(f, *args), dense(f, *args))
+
+
+def test_a_rule_declines_a_parameter_that_a_later_jax_adds():
+    (equation,) = jax.make_jaxpr(lax.sin)(1.0).eqns
+    with pytest.raises(Unsupported, match="sin with this value of degrees"):
+        arithmetic.RULES["sin"](None, equation.replace(params={"degrees": True}))
 
 
 def test_a_custom_vjp_is_obeyed(rng):
@@ -227,42 +294,8 @@ def test_loops_give_the_bits_of_unrolled_code(monkeypatch, rng):
     assert_trees_close(*written, 0)
 
 
-def random_formula(seed):
-    """A smooth function with values of moderate size, built from a pool of scalars and vectors."""
-    unary = [
-        jnp.sin, jnp.cos, jnp.tanh, jnp.arctan, jnp.arcsinh, special.erf, nn.softplus, nn.silu,
-        lambda a: jnp.exp(-a * a), lambda a: jnp.log1p(a * a), lambda a: (1 + a * a) ** -0.7,
-        lambda a: jnp.sqrt(2 + a * a), jnp.mean, jnp.flip, lambda a: jnp.where(a > 0, a**3 / 9, 0),
-    ]  # fmt: skip
-    binary = [
-        jnp.add, jnp.subtract, jnp.multiply, jnp.logaddexp, lambda a, b: a / (2 + b * b),
-        lambda a, b: jnp.sum(a * b) / 3, lambda a, b: jnp.cross(a + jnp.zeros(3), b + jnp.ones(3)),
-    ]  # fmt: skip
-
-    def f(a, b, c):
-        choose, pool = random.Random(seed), [a[0], c, a * b, a - b]
-        for _ in range(8):
-            pool.append(choose.choice(binary)(choose.choice(unary)(pool[-1]), choose.choice(pool)))
-        return pool[-1]
-
-    return f
-
-
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.cases(emulated=1)
 @pytest.mark.halved
-def test_random_formulas(seed, platform, rng):
-    f, args = random_formula(seed), (*rows(rng, (19, 3), (27, 3)), np.float32(0.3))
-
-    def summary(reducing):
-        def total(args):
-            return reducing(
-                lambda a, b: f(a, b, args[2]), *args[:2], ["sum", "logsumexp"][seed % 2]
-            )
-
-        def loss(args):
-            return jnp.sin(total(args) / 27).sum()
-
-        return lambda *args: (total(args), along(total)(args), jax.grad(loss)(args))
-
-    assert_trees_close(jax.jit(summary(pair_reduce))(*args), in_float64(summary(dense), *args))
+def test_random_functions(seed, platform):
+    Case(seed).check()

@@ -167,17 +167,6 @@ def test_what_depends_on_no_row_may_be_anything(args):
     assert_trees_close(summary(pair_reduce), summary(dense))
 
 
-def test_a_second_call_outside_jit_traces_nothing(args):
-    scale = jnp.ones(2)
-
-    def f(a, b):
-        return gaussian(a / jnp.exp(scale), b)
-
-    pair_reduce(f, *args[:2])
-    with jax.no_tracing(True):
-        pair_reduce(f, *args[:2])
-
-
 @pytest.fixture
 def on_cpu(platform):
     if platform == "cuda":

@@ -82,3 +82,10 @@ def test_one_module_touches_what_jax_may_change():
     unstable = re.compile(r"jax\.(interpreters|_src|extend)")
     users = {module for module, names in imports().items() if any(map(unstable.match, names))}
     assert users == {"jaxops15._core.compat"}
+
+
+def test_one_module_reads_the_bits_of_jax_s_arrays():
+    """It guards against a fault of XLA's, which these functions of JAX share."""
+    calls = re.compile(r"bitcast_convert_type\(|(jnp|lax)\.(signbit|copysign|frexp|nextafter)\(")
+    paths = (ROOT / "jaxops15").rglob("*.py")
+    assert [path.name for path in paths if calls.search(path.read_text())] == ["bits.py"]

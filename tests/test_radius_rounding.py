@@ -23,6 +23,8 @@ def assert_each_is_found(x, **options):
         return found.counts[:, 0], found.indices[:, 0]
 
     (distances,), (indices,) = jax.device_get(knn(x[:1], x, len(x), **options))
+    if "box" in options:  # A longer radius would take in second images.
+        distances = distances[distances < 0.45 * options["box"]]
     counts = (distances <= distances[:, None]).sum(1)
     listed = np.where(np.arange(3) < counts[:, None], indices[:3], len(x))
     assert_equal(search(distances), (counts, listed))
@@ -35,14 +37,14 @@ def assert_each_is_found(x, **options):
     [
         ("float16", {"box": 0.75}),
         ("bfloat16", {"metric": "dot"}),
-        pytest.param("bfloat16", {"metric": "cityblock"}, marks=pytest.mark.spare),
-        pytest.param("float32", {"dtype": "float16"}, marks=pytest.mark.spare),
-        pytest.param("float32", {"box": 0.75}, marks=pytest.mark.spare),
-        pytest.param("float32", {"metric": signed, "dtype": "bfloat16"}, marks=pytest.mark.spare),
-        pytest.param("float16", {"metric": signed}, marks=pytest.mark.spare),
-        pytest.param("float64", {"box": 0.75}, marks=pytest.mark.spare),
-        pytest.param("float64", {"dtype": "float32"}, marks=pytest.mark.spare),
-        pytest.param("float64", {"dtype": "bfloat16", "p": 3}, marks=pytest.mark.spare),
+        ("bfloat16", {"metric": "cityblock"}),
+        ("float32", {"dtype": "float16"}),
+        ("float32", {"box": 0.75}),
+        ("float32", {"metric": signed, "dtype": "bfloat16"}),
+        ("float16", {"metric": signed}),
+        ("float64", {"box": 0.75}),
+        ("float64", {"dtype": "float32"}),
+        ("float64", {"dtype": "bfloat16", "p": 3}),
     ],
     ids=lambda a: a if isinstance(a, str) else "-".join(a),
 )
@@ -52,7 +54,6 @@ def test_in_every_dtype(platform, rng, dtype, options):
         assert_each_is_found(rng.uniform(-1, 1, (40, 3)).astype(jnp.dtype(dtype)), **options)
 
 
-@pytest.mark.spare
 @pytest.mark.parametrize("metric", catalog.NAMES)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_with_every_metric(rng, metric, dtype):
@@ -62,7 +63,7 @@ def test_with_every_metric(rng, metric, dtype):
     assert_each_is_found(x, metric=metric, **options, **{"p": 3} if metric == "minkowski" else {})
 
 
-@pytest.mark.parametrize("dtype", ["float16", pytest.param("float32", marks=pytest.mark.spare)])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_pairs_and_reductions_go_by_the_points_dtype_or_the_radiuss(rng, dtype):
     x = rng.uniform(size=(20, 3)).astype(dtype)
     every = np.asarray(cdist(x, x, dtype="float16"))
@@ -71,11 +72,13 @@ def test_pairs_and_reductions_go_by_the_points_dtype_or_the_radiuss(rng, dtype):
         return radius_pairs(x, radius, 0).count, radius_reduce(lambda *_: 1, x, x, radius)
 
     near = every <= every[0, :, None, None]
-    found = jax.jit(jax.vmap(counts))(every[0].astype("float16" if dtype == "float32" else "float32"))
+    found = jax.jit(jax.vmap(counts))(
+        every[0].astype("float16" if dtype == "float32" else "float32")
+    )
     assert_equal(found, (near.sum((1, 2)) - 20, near.sum(2)))
 
 
-@pytest.mark.parametrize("metric", ["euclidean", pytest.param("cosine", marks=pytest.mark.spare)])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.arithmetic
 def test_counts_have_the_bits_of_lists_where_cdist_would_take_products(rng, metric):
     x = rng.normal(size=(1024, 128)).astype("float32")
@@ -87,7 +90,9 @@ def test_counts_have_the_bits_of_lists_where_cdist_would_take_products(rng, metr
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast", "ignore:invalid value")
 def test_every_radius_of_a_half_type_takes_in_just_what_rounds_to_it(dtype):
     given = np.arange(2**16, dtype="uint16").view(dtype).astype("float32")
-    given = given[(abs(given) > 1e-37) & (given < np.inf) & ((given > -np.inf) | (dtype == jnp.float16))]
+    given = given[
+        (abs(given) > 1e-37) & (given < np.inf) & ((given > -np.inf) | (dtype == jnp.float16))
+    ]
     widest = np.asarray(jax.jit(lambda r: radii.widened(r, np.dtype(dtype), given.dtype))(given))
     assert_equal(widest.astype(dtype).astype("float32"), given)
     assert (np.nextafter(widest, np.inf).astype(dtype).astype("float32") > given).all()

@@ -12,6 +12,7 @@ from jax import P
 from plugins.sharing import once
 from probes import assert_trees_close, kernels_in, scalar
 from processes import run_code
+from random_functions import gathered
 from table import DISTANCES, EVERYTHING, FORMULAS, MAIN, ROWS, SPACE, each, named
 from test_export import as_cpu_program
 from test_sharding import check, make_mesh, value_and_gradients
@@ -21,15 +22,24 @@ import jaxops15
 
 @each(EVERYTHING)
 @pytest.mark.halved
-def test_arguments_may_be_closed_over(op, rng):
+def test_arguments_may_be_closed_over_or_gathered_from_constants(op, rng):
     first, *rest = args = op.arguments(rng)
 
     def closure(first):
         return op.function(first, *rest)
 
-    expected = op.function(*args)
-    assert jax.eval_shape(closure, first).shape == expected.shape
-    assert_trees_close(jax.jit(jax.checkpoint(closure))(first), expected)
+    def forms(first):
+        constants = [*map(gathered, args)]
+        passed = [jax.checkpoint(closure)(first), op.function(first, *constants[1:])]
+        return [*passed, op.function(*constants)]
+
+    assert_trees_close(jax.jit(forms)(first), [op.function(*args)] * 3)
+
+
+def test_the_hamming_metric_of_gathered_constants(rng):
+    x, y = rng.integers(0, 3, (2, 9, 5), "int32")
+    found = jax.jit(lambda: jaxops15.cdist(gathered(x), gathered(y), metric="hamming"))()
+    np.testing.assert_allclose(found, (x[:, None] != y).mean(-1), 1e-6)
 
 
 SORTING = "knn", "pdist", "squareform", "sort", "argsort", "sort_key_val", "top_k", "cumsum"

@@ -229,7 +229,9 @@ def test_a_damaged_tree_reads_nothing_outside_its_arrays(native, rng):
     def damage(a):
         return rng.integers(-(2**31), 2**31, a.shape, "int32") if a.dtype == "int32" else a
 
-    tree = jax.tree.map(damage, build_tree(x))
+    tree = build_tree(x)
+    assert_equal(knn(x[:9], jax.tree.map(damage, tree), 2), knn(x[:9], x, 2))
+    vars(tree)["_checked"] = jax.tree.map(damage, tree._checked)  # So that it reaches the kernel.
     assert_equal(knn(x[:9], tree, 2).indices, 100)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import pathlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -10,15 +11,21 @@ from typing import Any
 
 import jax
 from jax.extend import backend, core, source_info_util
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 Primitive = core.Primitive
 backends = backend.backends
 Literal = core.Literal
+Var = core.Var
+subjaxprs = core.subjaxprs
+JAXPRS = core.Jaxpr, core.ClosedJaxpr
 Zero = ad.Zero
 is_undefined_primal = ad.is_undefined_primal
 
 Rule = Callable[..., Any]
+
+# So that the line which JAX notes for an operation is the user's.
+source_info_util.register_exclusion(f"{pathlib.Path(__file__).parent.parent}/")
 
 
 def new_primitive(name: str, several_results: bool, result_types: Rule, batch: Rule) -> Primitive:
@@ -36,6 +43,16 @@ def new_primitive(name: str, several_results: bool, result_types: Rule, batch: R
 
     batching.fancy_primitive_batchers[primitive] = batcher
     return primitive
+
+
+class Macro(Primitive):
+    """Stands in a jaxpr that is only evaluated, and is then `function(*operands, **params)`."""
+
+    multiple_results = True
+
+    def __init__(self, name: str, function: Rule) -> None:
+        super().__init__(name)
+        self.bind = function  # type: ignore[method-assign]
 
 
 def set_jvp(primitive: Primitive, rule: Rule) -> None:
@@ -60,6 +77,57 @@ def evaluate(jaxpr: Any, constants: Sequence[Any], *arguments: Any) -> list[Any]
     return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
 
 
+def inputs_of(jaxpr: Any) -> list[Any]:
+    """Its constants' variables and its arguments'. From JAX 0.11 on, all may count as arguments."""
+    return [*jaxpr.constvars, *jaxpr.invars]
+
+
+def apply(equation: Any, *operands: Any) -> Any:
+    return equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))
+
+
+def expansion_of(equation: Any) -> Rule:
+    """What a high-level primitive computes, as a function of its operands."""
+    return functools.partial(equation.primitive.to_lojax, **equation.params)
+
+
+def atom_of(tracer: Any) -> Any:
+    """The variable or the literal that a tracer stands for, if it is one that makes a jaxpr."""
+    return tracer.val if isinstance(tracer, partial_eval.DynamicJaxprTracer) else None
+
+
+def is_untransformed() -> bool:
+    """Whether nothing that is computed now can be differentiated."""
+    return type(core.find_top_trace(())).__name__ == "EvalTrace"
+
+
+def is_of_named_axis(effect: Any) -> bool:
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+def is_ordered(effect: Any) -> bool:
+    return type(effect).__name__.startswith("Ordered")
+
+
+def is_reference(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def pruned(function: Any) -> Any:
+    """A closed jaxpr without what its results do not depend on, within its calls too."""
+    jaxpr, constants = opened(function)
+    whole = rewritten(jaxpr, constvars=[], invars=inputs_of(jaxpr))
+    whole, _ = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)
+    variables, taken = whole.invars[: len(constants)], whole.invars[len(constants) :]
+    return closed(whole, dict(zip(variables, constants, strict=True)), invars=taken)
+
+
+def closed(jaxpr: Any, constants: Mapping[Any, Any], invars: Sequence[Any]) -> Any:
+    """With these variables bound to their values, and the others as its arguments."""
+    opened = rewritten(jaxpr, constvars=[*constants], invars=invars)
+    return core.ClosedJaxpr(opened, [*constants.values()])
+
+
 def needed(equations: Sequence[Any], results: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The equations that the results depend on, and the variables that they take from elsewhere."""
     live, kept = {id(v): v for v in results}, []
@@ -75,7 +143,7 @@ def rewritten(jaxpr: Any, **parts: Sequence[Any]) -> Any:
     parts = {k: getattr(jaxpr, k) for k in ("constvars", "invars", "outvars", "eqns")} | parts
     names = jaxpr.debug_info.with_unknown_names()
     constvars, invars, outvars, eqns = parts.values()
-    return core.Jaxpr(constvars, invars, outvars, eqns, jaxpr.effects, names)
+    return core.Jaxpr(constvars, invars, outvars, eqns, jaxpr.effects, names, jaxpr.is_high)
 
 
 @contextlib.contextmanager

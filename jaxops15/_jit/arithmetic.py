@@ -1,14 +1,17 @@
-"""JAX's primitives that compute, as steps: `rule(builder, equation, *arrays, **params)`."""
+"""JAX's primitives that compute, as steps."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops15._jit import lanes, rounding
 from jaxops15._jit.builder import Builder, Unsupported
+from jaxops15._jit.rules import Rule, declined
 from jaxops15._jit.steps import OPERATIONS
 
 Scalar = Callable[..., int]  # From a builder, the operands' dtype and steps to a step.
@@ -80,12 +83,44 @@ def _power(b: Builder, dtype: Any, a: int, y: int) -> int:
     known = b.known.get(y)
     if known in (-2, -1, 0, 1, 2, 3, 4):
         return _whole_power(b, dtype, a, int(known))
-    if known in (0.5, 1.5):
+    if known not in (0.5, 1.5, -0.5, -1.5):
+        return b.step("pow", a, y)
+    if not b.is_never_negative(a):  # Unlike a root, a power takes -inf and -0 for their sizes.
+        is_negative = b.step(
+            "and",
+            b.step("lt", a, b.constant("r", 0)),
+            b.step("ne", a, b.constant("r", -math.inf)),
+        )
+        a = b.step("select_r", is_negative, a, b.step("abs", a))
+    if known > 0:
         return b.step("mul", b.step("sqrt", a), _whole_power(b, dtype, a, int(known)))
-    if known in (-0.5, -1.5):
-        root = b.step("rsqrt", a)
-        return root if known == -0.5 else b.step("div", root, a)
-    return b.step("pow", a, y)
+    root = b.step("rsqrt", a)
+    return root if known == -0.5 else b.step("div", root, a)
+
+
+def _quotient(b: Builder, dtype: Any, a: int, divisor: int) -> int:
+    if (known := b.known.get(divisor, 0)) > 0 and known.bit_count() == 1 and dtype == np.uint32:
+        if a not in b.known:
+            return b.step("shift_right", a, b.constant("i", known.bit_length() - 1))
+    elif lanes.may_be_misread(b, dtype, a) or lanes.may_be_misread(b, dtype, divisor):
+        raise lanes.TooNarrow
+    return b.step("quotient", a, divisor)
+
+
+def _in_total_order(name: str) -> Scalar:
+    """Reals are compared by their bits, so that -NaN < -inf < -0 < 0 < inf < NaN."""
+
+    def key(b: Builder, a: int) -> int:
+        bits = b.step("bits", a)
+        signs = b.step("shift_sign", bits, b.constant("i", b.bits - 1))
+        return b.step("ixor", bits, b.step("shift_right", signs, b.constant("i", 1)))
+
+    def compare(b: Builder, dtype: Any, x: int, y: int) -> int:
+        if kind_of(dtype) != "r":
+            return SCALAR[name](b, dtype, x, y)
+        return b.step(f"i{name}", key(b, x), key(b, y))
+
+    return compare
 
 
 def _horner(b: Builder, dtype: Any, x: int, *coefficients: int) -> int:
@@ -115,6 +150,7 @@ SCALAR: dict[str, Scalar] = {
         for k in ("lt", "le", "eq", "ne")
     },
     **{k: _by_kind(t=k, i=f"i{k}") for k in ("and", "or", "xor")},
+    **{f"{k}_to": _in_total_order(k) for k in ("lt", "le", "eq")},
     "gt": _swapped("lt"),
     "ge": _swapped("le"),
     "not": _by_kind(t="not", i=lambda b, _, a: b.step("ixor", a, b.constant("i", -1))),
@@ -122,7 +158,7 @@ SCALAR: dict[str, Scalar] = {
     "add_any": _by_kind(r="add", i="plus"),
     "sub": _by_kind(r="sub", i="minus"),
     "mul": _by_kind(r="mul", i="times", t="and"),
-    "div": _by_kind(r="div", i="quotient"),
+    "div": _by_kind(r="div", i=_quotient),
     "rem": _by_kind(
         r="fmod",
         i=lambda b, _, x, y: b.step("minus", x, b.step("times", b.step("quotient", x, y), y)),
@@ -159,10 +195,14 @@ SCALAR: dict[str, Scalar] = {
 
 
 def converted(b: Builder, source: Any, target: Any, a: int) -> int:
-    """Reals keep the compute type's precision, whatever their dtype."""
+    """A real comes out with the lane's precision, whatever the target."""
     had, wanted = kind_of(np.dtype(source)), kind_of(np.dtype(target))
     if had == wanted != "i":
         return a
+    if wanted == "r" and lanes.may_be_misread(b, source, a):
+        raise lanes.TooNarrow
+    if had == "r" and b.bits == 32 and target == np.uint32:
+        raise lanes.TooNarrow
     if a in b.known and (had != "r" or wanted == "t"):
         a, had = b.constant(wanted, b.known[a]), wanted
     if had != wanted == "t":
@@ -184,25 +224,52 @@ def _dtype(equation: Any, operand: int = 0) -> Any:
 
 
 def _elementwise(scalar: Scalar) -> Callable[..., np.ndarray]:
-    return lambda b, equation, *arrays, **_: b.map(
-        functools.partial(scalar, b, _dtype(equation)), *arrays
-    )
+    def rule(b: Builder, equation: Any, *arrays: np.ndarray, accuracy: Any = None) -> np.ndarray:
+        if accuracy is not None:
+            raise declined(equation, "accuracy")
+        return b.map(functools.partial(scalar, b, _dtype(equation)), *arrays)
+
+    return rule
 
 
-def _convert(b: Builder, equation: Any, a: np.ndarray, **_: Any) -> np.ndarray:
-    return b.map(
-        functools.partial(converted, b, _dtype(equation), equation.outvars[0].aval.dtype), a
-    )
+def _product(b: Builder, equation: Any, *factors: np.ndarray) -> np.ndarray:
+    """In the result's dtype, which may be another than the factors'."""
+    dtype = equation.outvars[0].aval.dtype
+    both = (_convert(b, equation, a, i) for i, a in enumerate(factors))
+    return b.map(functools.partial(SCALAR["mul"], b, dtype), *both)
 
 
-def _bitcast(b: Builder, equation: Any, a: np.ndarray, new_dtype: Any) -> np.ndarray:
+def _convert(b: Builder, equation: Any, a: np.ndarray, operand: int = 0) -> np.ndarray:
+    """To the result's dtype."""
+    source, target = _dtype(equation, operand), equation.outvars[0].aval.dtype
+    if source == target:
+        return a
+    a = b.map(functools.partial(converted, b, source, target), a)
+    widens = kind_of(source) == "r" and source.itemsize < 4 <= target.itemsize
+    if kind_of(target) != "r" or source == np.bool_ or widens:
+        return a
+    return b.map(functools.partial(rounding.to_dtype, b, target), a)
+
+
+def _reduce_precision(
+    b: Builder, _: Any, a: np.ndarray, *, exponent_bits: int, mantissa_bits: int
+) -> np.ndarray:
+    return b.map(lambda i: rounding.to_precision(b, i, exponent_bits, mantissa_bits), a)
+
+
+def _bitcast(b: Builder, equation: Any, a: np.ndarray, *, new_dtype: Any) -> np.ndarray:
     dtypes = _dtype(equation), np.dtype(new_dtype)
-    names = {("r", "i"): "bits", ("i", "r"): "from_bits"}
-    if (kinds := tuple(map(kind_of, dtypes))) not in names or any(
-        8 * t.itemsize != b.bits for t in dtypes
-    ):
+    if {*map(kind_of, dtypes)} == {"i"} and dtypes[0].itemsize == dtypes[1].itemsize:
+        return _convert(b, equation, a)
+    if {*map(kind_of, dtypes)} != {"r", "i"} or {t.itemsize for t in dtypes} not in ({4}, {8}):
         raise Unsupported(f"it reads the bits of {dtypes[0]} as {dtypes[1]}")
-    return b.each(names[kinds], a)
+    if 8 * dtypes[0].itemsize > b.bits:
+        raise lanes.TooNarrow
+    if 8 * dtypes[0].itemsize == b.bits:
+        return b.each("bits" if kind_of(dtypes[0]) == "r" else "from_bits", a)
+    if kind_of(dtypes[0]) == "r":
+        return b.map(lambda i: _wrapped(b, new_dtype, rounding.float32_bits(b, i)), a)
+    return b.map(functools.partial(rounding.from_float32_bits, b), a)
 
 
 def select(b: Builder, dtype: Any, test: Any, chosen: Any, otherwise: Any) -> np.ndarray:
@@ -246,13 +313,13 @@ def _combined(b: Builder, dtype: Any, name: str, terms: Sequence[int]) -> int:
 
 
 def _reduction(name: str) -> Callable[..., np.ndarray]:
-    return lambda b, equation, a, axes, **_: _over(
+    return lambda b, equation, a, *, axes: _over(
         axes, functools.partial(_combined, b, _dtype(equation), name), a
     )
 
 
 def _extreme_index(beats: str) -> Callable[..., np.ndarray]:
-    def rule(b: Builder, equation: Any, a: np.ndarray, axes: Sequence[int], **_: Any) -> np.ndarray:
+    def rule(b: Builder, equation: Any, a: np.ndarray, *, axes: Sequence[int]) -> np.ndarray:
         dtype = _dtype(equation)
 
         def find(row: list[int]) -> int:
@@ -274,7 +341,7 @@ def _extreme_index(beats: str) -> Callable[..., np.ndarray]:
 
 
 def _cumulative(name: str) -> Callable[..., np.ndarray]:
-    def rule(b: Builder, equation: Any, a: np.ndarray, axis: int, reverse: bool) -> np.ndarray:
+    def rule(b: Builder, equation: Any, a: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
         result = np.moveaxis(a, axis, 0).copy()
         rows = result[::-1] if reverse else result
         for i in range(1, len(rows)):
@@ -287,12 +354,15 @@ def _cumulative(name: str) -> Callable[..., np.ndarray]:
 
 
 def _dot(
-    b: Builder, equation: Any, *sides: np.ndarray, dimension_numbers: Any, **_: Any
+    b: Builder, equation: Any, *sides: np.ndarray, dimension_numbers: Any, precision: Any
 ) -> np.ndarray:
+    # A Precision only allows a product to be less exact. An algorithm says how it must round.
+    if not all(isinstance(p, jax.lax.Precision) for p in jax.tree.leaves(precision)):
+        raise declined(equation, "precision")
     result, arranged = equation.outvars[0].aval, []
     for i, (a, summed, batch) in enumerate(zip(sides, *dimension_numbers, strict=True)):
         groups = batch, [k for k in range(a.ndim) if k not in (*summed, *batch)], summed
-        a = b.map(functools.partial(converted, b, _dtype(equation, i), result.dtype), a)
+        a = _convert(b, equation, a, i)
         sizes = [math.prod(a.shape[k] for k in group) for group in groups]
         arranged.append(a.transpose([k for group in groups for k in group]).reshape(sizes))
     left, right = arranged
@@ -304,25 +374,35 @@ def _dot(
     )
 
 
-RULES: dict[str, Callable[..., Any]] = {
-    **{name: _elementwise(scalar) for name, scalar in SCALAR.items()},
-    "integer_pow": lambda b, equation, a, y: b.map(
-        lambda i: _whole_power(b, _dtype(equation), i, y), a
-    ),
-    "round": lambda b, _, a, rounding_method: b.each(
-        "round_even" if rounding_method else "round_away", a
-    ),
-    "convert_element_type": _convert,
-    "bitcast_convert_type": _bitcast,
-    "select_n": _select_n,
-    **{f"reduce_{k}": _reduction(k) for k in ("max", "min", "and", "or", "xor")},
-    "reduce_sum": _reduction("add"),
-    "reduce_prod": _reduction("mul"),
-    "argmax": _extreme_index("gt"),
-    "argmin": _extreme_index("lt"),
-    **{
-        f"cum{k}": _cumulative(name)
-        for k, name in {"sum": "add", "prod": "mul", "max": "max", "min": "min"}.items()
-    },
-    "dot_general": _dot,
+def _integer_pow(b: Builder, equation: Any, a: np.ndarray, *, y: int) -> np.ndarray:
+    return b.map(lambda i: _whole_power(b, _dtype(equation), i, y), a)
+
+
+def _round(b: Builder, _: Any, a: np.ndarray, *, rounding_method: Any) -> np.ndarray:
+    to_even = rounding_method == jax.lax.RoundingMethod.TO_NEAREST_EVEN
+    return b.each("round_even" if to_even else "round_away", a)
+
+
+_REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+# Their results have the lane's precision. That of a half type is then rounded.
+INEXACT: dict[str, Rule] = {
+    **{name: Rule(_elementwise(scalar)) for name, scalar in SCALAR.items()},
+    "mul": Rule(_product, idle="out_dtype"),
+    "integer_pow": Rule(_integer_pow),
+    "reduce_precision": Rule(_reduce_precision),
+    **{f"reduce_{k}": Rule(_reduction(v), idle="out_sharding") for k, v in _REDUCTIONS.items()},
+    **{f"cum{k}": Rule(_cumulative(v)) for k, v in _REDUCTIONS.items()},
+    "dot_general": Rule(_dot, idle="preferred_element_type out_sharding"),
+}
+
+RULES: dict[str, Rule] = {
+    **INEXACT,
+    "round": Rule(_round),
+    "convert_element_type": Rule(_convert, idle="new_dtype weak_type sharding"),
+    "bitcast_convert_type": Rule(_bitcast),
+    "select_n": Rule(_select_n),
+    **{f"reduce_{k}": Rule(_reduction(k), idle="out_sharding") for k in ("and", "or", "xor")},
+    "argmax": Rule(_extreme_index("gt"), idle="index_dtype"),
+    "argmin": Rule(_extreme_index("lt"), idle="index_dtype"),
 }

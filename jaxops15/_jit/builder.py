@@ -49,12 +49,12 @@ _BUILT_IN = 0, 1, -1, 2, 0.5, math.inf, -math.inf
 class Builder:
     """Equal steps get one number."""
 
-    def __init__(self, float64: bool) -> None:
-        self.bits = 64 if float64 else 32
+    def __init__(self, float64: bool, platform: str) -> None:
+        self.bits, self.platform = 64 if float64 else 32, platform
         self.steps: list[steps.Step] = []
         self.known: dict[int, Any] = {}  # The values of constants.
         self.wrapped = False  # Whether an integer among them was too large for a lane.
-        self._real, self._word = (np.dtype(f"{kind}{self.bits}") for kind in ("float", "uint"))
+        self.real, self._word = np.finfo(f"float{self.bits}"), np.dtype(f"uint{self.bits}")
         self._numbers: dict[steps.Step, int] = {}
 
     def step(self, name: str, *operands: int) -> int:
@@ -80,7 +80,7 @@ class Builder:
     def constant(self, kind: str, value: Any) -> int:
         if kind == "r":
             with np.errstate(over="ignore"):
-                rounded = self._real.type(value)
+                rounded = self.real.dtype.type(value)
             number, value = self.step("real", int(rounded.view(self._word))), float(rounded)
         elif kind == "i":
             word = int(value) % (1 << self.bits)
@@ -107,13 +107,25 @@ class Builder:
             )
         return total
 
+    def is_never_negative(self, number: int, depth: int = 8) -> bool:
+        """Nor -0, as far as a look at a few steps before it shows. It may be NaN."""
+        name, *operands = self.steps[number]
+        if name == "real":
+            return math.copysign(1, self.known[number]) > 0
+        if name in ("mul", "fma") and operands[0] == operands[1]:
+            operands = operands[2:]
+        elif name not in ("add", "mul", "fma", "div"):
+            return name in ("abs", "exp")
+        return depth > 0 and all(self.is_never_negative(i, depth - 1) for i in operands)
+
     def _simplified(self, name: str, *operands: int) -> int | None:
         values = [self.known.get(i) for i in operands]
         if name.startswith("select") and (values[0] is not None or operands[1] == operands[2]):
             return operands[1 if values[0] else 2]
         if name in _FOLDED and None not in values:
             return self.constant(OPERATIONS[name].result, _FOLDED[name](*values))
-        for own, other in [(0, 1), (1, 0)][: (name in _NEUTRAL) * (1 + (name in _COMMUTATIVE))]:
+        orders = [(0, 1), (1, 0)] if name in _COMMUTATIVE else [(0, 1)]
+        for own, other in orders if name in _NEUTRAL else []:
             if values[other] == _NEUTRAL[name]:
                 return operands[own]
             if name in ("and", "or") and values[other] is not None:

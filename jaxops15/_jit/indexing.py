@@ -10,33 +10,33 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops15._jit import arithmetic
+from jaxops15._jit import arithmetic, lanes
 from jaxops15._jit.builder import Builder
+from jaxops15._jit.rules import Rule, declined
+
+_Mode = jax.lax.GatherScatterMode
 
 
 def _shape(equation: Any) -> tuple[int, ...]:
     return equation.outvars[0].aval.shape
 
 
-def _broadcast(
-    _: Builder, equation: Any, a: np.ndarray, broadcast_dimensions: Any, **__: Any
-) -> Any:
+def _broadcast(_: Builder, equation: Any, a: np.ndarray, *, broadcast_dimensions: Any) -> Any:
     new = [i for i in range(len(_shape(equation))) if i not in broadcast_dimensions]
     return np.broadcast_to(np.expand_dims(a, tuple(new)), _shape(equation))
 
 
-def _reshape(_: Builder, equation: Any, a: np.ndarray, **params: Any) -> np.ndarray:
-    order = params.get("dimensions") if equation.primitive.name == "reshape" else None
-    return (a if order is None else a.transpose(order)).reshape(_shape(equation))
+def _reshape(_: Builder, equation: Any, a: np.ndarray, *, dimensions: Any) -> np.ndarray:
+    return (a if dimensions is None else a.transpose(dimensions)).reshape(_shape(equation))
 
 
 def _slice(
-    _: Any, __: Any, a: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any
+    _: Any, __: Any, a: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any
 ) -> Any:
     return a[tuple(map(slice, start_indices, limit_indices, strides or [1] * a.ndim))]
 
 
-def _pad(_: Builder, equation: Any, a: np.ndarray, fill: np.ndarray, padding_config: Any) -> Any:
+def _pad(_: Builder, equation: Any, a: np.ndarray, fill: np.ndarray, *, padding_config: Any) -> Any:
     for axis, (low, _, interior) in enumerate(padding_config):
         size = _shape(equation)[axis]
         places = low + (interior + 1) * np.arange(a.shape[axis])
@@ -48,8 +48,8 @@ def _pad(_: Builder, equation: Any, a: np.ndarray, fill: np.ndarray, padding_con
     return a
 
 
-def _iota(b: Builder, equation: Any, dtype: Any, dimension: int, **_: Any) -> np.ndarray:
-    counts = np.indices(_shape(equation))[dimension]
+def _iota(b: Builder, equation: Any, *, dtype: Any, dimension: int) -> np.ndarray:
+    counts = np.indices(_shape(equation))[dimension].astype(dtype).astype(np.float64)
     return b.map(functools.partial(b.constant, arithmetic.kind_of(dtype)), counts)
 
 
@@ -62,6 +62,14 @@ def _window(
         cases = np.moveaxis(windows, (axis, -1), (0, axis + 1))
         a = arithmetic.switch(b, dtype, start, cases)
     return a
+
+
+def _dynamic_slice(
+    b: Builder, equation: Any, a: np.ndarray, *starts: np.ndarray, slice_sizes: Any
+) -> Any:
+    pairs = zip(equation.invars[1:], starts, strict=True)
+    places = [lanes.as_index(b, v.aval.dtype, int(start)) for v, start in pairs]
+    return _window(b, equation.outvars[0].aval.dtype, a, places, slice_sizes)
 
 
 def _updated(
@@ -104,12 +112,28 @@ def _starts(
         yield position, [starts.get(i, b.constant("i", 0)) for i in range(rank)]
 
 
-def _gather(b: Builder, equation: Any, a: np.ndarray, indices: np.ndarray, **params: Any) -> Any:
-    dtype, numbers, sizes = (
-        equation.outvars[0].aval.dtype,
-        params["dimension_numbers"],
-        params["slice_sizes"],
+def _drops(equation: Any, mode: Any) -> bool:
+    """Whether an index that is out of bounds is dropped, as XLA does it, and not clamped."""
+    if mode not in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
+        raise declined(equation, "mode")
+    return mode == _Mode.FILL_OR_DROP or (
+        mode != _Mode.CLIP and equation.primitive.name != "gather"
     )
+
+
+def _gather(
+    b: Builder,
+    equation: Any,
+    a: np.ndarray,
+    indices: np.ndarray,
+    *,
+    dimension_numbers: Any,
+    slice_sizes: Any,
+    mode: Any,
+    fill_value: Any,
+) -> Any:
+    dtype, numbers, sizes = equation.outvars[0].aval.dtype, dimension_numbers, slice_sizes
+    indices = b.map(functools.partial(lanes.as_index, b, equation.invars[1].aval.dtype), indices)
     result = np.empty(_shape(equation), np.int64)
     windows = np.moveaxis(result, numbers.offset_dims, range(-len(numbers.offset_dims), 0))
     maps = (
@@ -119,70 +143,69 @@ def _gather(b: Builder, equation: Any, a: np.ndarray, indices: np.ndarray, **par
     )
     for position, starts in _starts(b, a.ndim, indices, *maps):
         window = _window(b, dtype, a, starts, sizes)
-        if params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
+        if _drops(equation, mode):
             inside = b.constant("t", True)
             for start, size, length in zip(starts, a.shape, sizes, strict=True):
                 ends = (b.constant("i", 0), start), (start, b.constant("i", size - length))
                 inside = b.step(
                     "and", inside, b.step("and", *(b.step("ile", *end) for end in ends))
                 )
-            fill = b.constant(arithmetic.kind_of(dtype), params["fill_value"])
+            fill = b.constant(arithmetic.kind_of(dtype), np.asarray(fill_value).astype(dtype))
             window = arithmetic.select(b, dtype, inside, window, fill)
         windows[position] = window.reshape(windows.shape[len(position) :])
     return result
 
 
-def _scatter(name: str | None) -> Callable[..., np.ndarray]:
-    def rule(b: Builder, equation: Any, a: Any, indices: Any, updates: Any, **params: Any) -> Any:
-        dtype, numbers = equation.outvars[0].aval.dtype, params["dimension_numbers"]
-        windows = np.moveaxis(
-            updates, numbers.update_window_dims, range(-len(numbers.update_window_dims), 0)
-        )
-        dropped = *numbers.inserted_window_dims, *numbers.operand_batching_dims
-        maps = (
-            numbers.scatter_dims_to_operand_dims,
-            numbers.operand_batching_dims,
-            numbers.scatter_indices_batching_dims,
-        )
-        clamps = params["mode"] == jax.lax.GatherScatterMode.CLIP
-        combine = (
-            functools.partial(b.map, functools.partial(arithmetic.SCALAR[name], b, dtype))
-            if name
-            else _second
-        )
-        for position, starts in _starts(b, a.ndim, indices, *maps):
-            a = _updated(
-                b, dtype, a, starts, np.expand_dims(windows[position], dropped), combine, clamps
-            )
-        return a
-
-    return rule
+def scatter(
+    b: Builder,
+    equation: Any,
+    a: np.ndarray,
+    indices: np.ndarray,
+    updates: np.ndarray,
+    numbers: Any,
+    mode: Any,
+    combine: Callable[[Any, Any], Any] | None,
+) -> np.ndarray:
+    """Without `combine(old, update)`, an update takes the old value's place."""
+    dtype, clamps = equation.outvars[0].aval.dtype, not _drops(equation, mode)
+    windows = np.moveaxis(
+        updates, numbers.update_window_dims, range(-len(numbers.update_window_dims), 0)
+    )
+    dropped = *numbers.inserted_window_dims, *numbers.operand_batching_dims
+    maps = (
+        numbers.scatter_dims_to_operand_dims,
+        numbers.operand_batching_dims,
+        numbers.scatter_indices_batching_dims,
+    )
+    for position, starts in _starts(b, a.ndim, indices, *maps):
+        update = np.expand_dims(windows[position], dropped)
+        a = _updated(b, dtype, a, starts, update, combine or _second, clamps)
+    return a
 
 
 def _second(_: Any, update: Any) -> Any:
     return update
 
 
-RULES: dict[str, Callable[..., Any]] = {
-    "broadcast_in_dim": _broadcast,
-    **dict.fromkeys(["reshape", "squeeze", "expand_dims"], _reshape),
-    "transpose": lambda _, __, a, permutation: a.transpose(permutation),
-    "rev": lambda _, __, a, dimensions: np.flip(a, dimensions),
-    "slice": _slice,
-    "concatenate": lambda _, __, *arrays, dimension: np.concatenate(arrays, dimension),
-    "stack": lambda _, __, *arrays, axis: np.stack(arrays, axis),
-    "unstack": lambda _, __, a, axis: [*np.moveaxis(a, axis, 0)],
-    "split": lambda _, __, a, sizes, axis: np.split(a, np.cumsum(sizes)[:-1], axis),
-    "tile": lambda _, __, a, reps: np.tile(a, reps),
-    "pad": _pad,
-    "iota": _iota,
-    "dynamic_slice": lambda b, equation, a, *starts, slice_sizes: _window(
-        b, equation.outvars[0].aval.dtype, a, starts, slice_sizes
+RULES: dict[str, Rule] = {
+    "broadcast_in_dim": Rule(_broadcast, idle="shape sharding"),
+    "reshape": Rule(_reshape, idle="new_sizes sharding"),
+    "squeeze": Rule(lambda _, __, a, *, dimensions: a.squeeze(dimensions)),
+    "transpose": Rule(lambda _, __, a, *, permutation: a.transpose(permutation)),
+    "rev": Rule(lambda _, __, a, *, dimensions: np.flip(a, dimensions)),
+    "slice": Rule(_slice),
+    "concatenate": Rule(lambda _, __, *arrays, dimension: np.concatenate(arrays, dimension)),
+    "stack": Rule(lambda _, __, *arrays, axis: np.stack(arrays, axis)),
+    "unstack": Rule(lambda _, __, a, *, axis: [*np.moveaxis(a, axis, 0)]),
+    "split": Rule(lambda _, __, a, *, sizes, axis: np.split(a, np.cumsum(sizes)[:-1], axis)),
+    "tile": Rule(lambda _, __, a, *, reps: np.tile(a, reps)),
+    "pad": Rule(_pad),
+    "iota": Rule(_iota, idle="shape sharding"),
+    "dynamic_slice": Rule(_dynamic_slice),
+    "dynamic_update_slice": Rule(
+        lambda b, equation, a, update, *starts: _updated(
+            b, equation.outvars[0].aval.dtype, a, starts, update, _second, True
+        )
     ),
-    "dynamic_update_slice": lambda b, equation, a, update, *starts: _updated(
-        b, equation.outvars[0].aval.dtype, a, starts, update, _second, True
-    ),
-    "gather": _gather,
-    "scatter": _scatter(None),
-    **{f"scatter{c}{k}": _scatter(k) for k in ("add", "sub", "mul", "min", "max") for c in "-_"},
+    "gather": Rule(_gather, idle="unique_indices indices_are_sorted out_sharding"),
 }

@@ -41,6 +41,7 @@ def _greatest_rounding_to(length: Array, dtype: np.dtype) -> Array:
     power = jnp.maximum(abs(bitcast(bits, length.dtype)), float(narrow.tiny))
     steps = jnp.floor(start / power * 2.0**narrow.nmant)
     middle = (steps + 0.5) * 2.0**-narrow.nmant * power
-    below = middle - abs(middle) * (1.25 * float(wide.epsneg))  # Rounds to the next lower number.
+    bits = bitcast(middle, bits.dtype)
+    below = bitcast(bits - jnp.sign(bits), length.dtype)
     greatest = jnp.where(steps % 2 == 0, middle, below)  # Ties go to the even one.
     return jnp.where(greatest > length, greatest, length)

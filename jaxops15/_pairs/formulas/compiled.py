@@ -35,9 +35,8 @@ def prepare(reduction: Reduction, platform: str | None, for_export: bool) -> Pla
     own = "y" if reduction.reducer == "store" else reduction.kept
     inputs = {"x": "other", "y": "other", own: "own", "p": "parameter", "q": "pair", "s": "shift"}
     formula = reduction.formula
-    found = translation.translate(
-        formula.jaxpr, [*map(inputs.get, formula.sides)], reduction.reducer
-    )
+    sources = [*map(inputs.get, formula.sides)]
+    found = translation.translate(formula.jaxpr, sources, reduction.reducer, platform)
     try:
         if for_export:
             source.write(found.program, platform)

@@ -1,5 +1,6 @@
 """A derivative of a reduction over pairs is a sum over the pairs, of a formula that JAX derives."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,8 +18,10 @@ from jaxops15._pairs.formulas.formula import Formula, is_real
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], call: Call) -> tuple[Any, Any]:
     kernel, reduction = kernels.kernel_of(call), kernels.reduction_of(call)
-    formula, results = reduction.formula, jax.tree.leaves(kernel(*primals, call=call))
+    formula = reduction.formula
     moving = {i: t for i, t in enumerate(tangents) if autodiff.is_moving(t)}
+    primal = dataclasses.replace(reduction, formula=formulas.primal_of(formula, [*moving]))
+    results = jax.tree.leaves(kernel(*primals, call=call.with_attributes(reduction=primal)))
     reals = [i for i, value in enumerate(formula.values) if is_real(value)]
     count, found = len(formula.values), {}
 

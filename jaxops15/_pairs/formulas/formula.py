@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._core import compat
+from jaxops15._pairs.formulas import custom_rules
 
 # What a function of a pair gives: whether the pair counts, whether it is silent, and its values.
 Outcome = tuple[Any, Any, Sequence[Array]]
@@ -48,7 +49,7 @@ class Formula:
 
         with compat.off_the_mesh():
             plain = [compat.plain_type(a.shape, a.dtype) for a in types]
-            return Formula(jax.make_jaxpr(flat)(*plain), sides, origin)
+            return Formula(compat.pruned(jax.make_jaxpr(flat)(*plain)), sides, origin)
 
     def __repr__(self) -> str:
         return f"<{self.origin}, of {self.sides}>"
@@ -105,6 +106,24 @@ def tangent_of(formula: Formula, moving: Sequence[int]) -> Formula:
     return formula.derive(
         function, types, formula.sides + "".join(formula.sides[i] for i in moving)
     )
+
+
+def primal_of(formula: Formula, moving: Sequence[int]) -> Formula:
+    """The values as they are computed beside a derivative, which is by any custom rules' own code.
+
+    A higher derivative then differentiates that code, as it does elsewhere in JAX.
+    """
+    if not custom_rules.are_in(compat.opened(formula.jaxpr)[0]):
+        return formula
+
+    def function(*arguments: Array) -> Outcome:
+        def outcome(some: dict[int, Array]) -> Outcome:
+            return formula(*(some.get(i, a) for i, a in enumerate(arguments)))
+
+        point = {i: arguments[i] for i in moving}
+        return jax.jvp(outcome, [point], [point])[0]
+
+    return formula.derive(function, formula.arguments, formula.sides)
 
 
 def transpose_of(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._core import arguments, compat
+from jaxops15._pairs.formulas import custom_rules, parameters, refusals, structure
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,27 +19,37 @@ class Function:
     """It is static under `jit`, and takes its parameters ahead of its arguments' leaves.
 
     Attributes:
+        jaxpr: Takes the constants, the parameters, the leaves, and the `numbers`.
         constants: What it closed over that is part of its code.
+        numbers: How many Python numbers it has. If any, they are its last parameter, a vector.
         results: The tree of what it returns.
         dtypes: Of those leaves, as the user's dtypes make them. Half types compute in float32.
     """
 
     jaxpr: Any
     constants: Sequence[Any]
+    numbers: int
     results: Any
     dtypes: tuple[Any, ...]
     origin: str
 
     def __call__(self, closure: Sequence[Array], *leaves: Array) -> list[Array]:
-        return [*map(jnp.asarray, compat.evaluate(self.jaxpr, self.constants, *closure, *leaves))]
+        closure, numbers = (closure[:-1], [*closure[-1]]) if self.numbers else (closure, [])
+        dtypes = (v.aval.dtype for v in self.jaxpr.invars[len(self.constants) :])
+        given = *self.constants, *map(parameters.from_reals, dtypes, closure), *leaves, *numbers
+        return [*map(jnp.asarray, compat.evaluate(self.jaxpr, (), *given))]
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         return [v.aval.shape for v in self.jaxpr.outvars]
 
+    @property
+    def last_argument(self) -> Any:
+        return self.jaxpr.invars[-1 - self.numbers].aval
 
-# JAX traces a function once for each type of its arguments, and so must we, or `jit` would miss.
-_TRACED: weakref.WeakKeyDictionary[Any, dict] = weakref.WeakKeyDictionary()
+
+# One for each structure, so that `jit` knows it again. Each lasts as long as `jit` keeps it.
+_FUNCTIONS: weakref.WeakValueDictionary[Hashable, Function] = weakref.WeakValueDictionary()
 
 
 def widened(dtype: Any) -> Any:
@@ -49,65 +60,44 @@ def trace(
     caller: str, name: str, f: Callable[..., Any], *rows: Any
 ) -> tuple[Function, list[Array]]:
     """`rows` are trees of the types of its arguments. Also returns its parameters."""
-    if not callable(f):
-        raise TypeError(f"{caller}: {name} must be a function, not {type(f).__name__}.")
-    with compat.off_the_mesh():
-        rows = jax.tree.map(lambda a: compat.plain_type(a.shape, a.dtype), rows)
-        wide = jax.tree.map(lambda a: a.update(dtype=widened(a.dtype)), rows)
-        closed, results = jax.make_jaxpr(f, return_shape=True)(*wide)
-        leaves, tree = jax.tree.flatten(results if rows == wide else jax.eval_shape(f, *rows))
+    label = f"{caller}: {name}"
+    refusals.require_arguments(label, f, len(rows))
+    rows = jax.tree.map(lambda a: compat.plain_type(a.shape, a.dtype), rows)
+    wide = jax.tree.map(lambda a: a.update(dtype=widened(a.dtype)), rows)
+    closed, results = _trace_anew(label, f, wide)
+    if any(map(compat.is_of_named_axis, closed.effects)):
+        with jax.disable_jit():  # Or a jitted function would hide which part names the axis.
+            closed, _ = _trace_anew(label, f, wide)
+    leaves, tree = jax.tree.flatten(results if rows == wide else _trace_anew(label, f, rows)[1])
     dtypes = tuple(a.dtype for a in leaves)
-    for dtype in dtypes:
-        if not any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
-            raise TypeError(
-                f"{caller}: {name} must return real numbers, not {dtype}. Return the real and "
-                "imaginary parts as a tuple."
-            )
-    jaxpr, closure = compat.opened(closed)
-    known = _TRACED.setdefault(jaxpr, {})
-    if dtypes not in known:
-        outer, inner, constants = _hoisted(jaxpr, closure)
-        origin = compat.definition_of(jaxpr) or repr(f)
-        known[dtypes] = outer, Function(inner, constants, tree, dtypes, origin)
-    outer, function = known[dtypes]
-    return function, [*map(jnp.asarray, compat.evaluate(outer, closure))]
+    refusals.require_real(label, dtypes)
+
+    orders = 0 if compat.is_untransformed() else custom_rules.ORDERS
+    jaxpr, closure = custom_rules.traced_now(closed, orders)
+    outer, inner, constants = parameters.split(jaxpr, closure)
+    refusals.require_no_effect(label, inner)
+    is_wide = any(a.dtype == jnp.float64 for a in jax.tree.leaves(wide))
+    dtype = jax.dtypes.canonicalize_dtype(float if is_wide else jnp.float32)
+    inner, numbers = parameters.without_numbers(inner, dtype)
+
+    origin = compat.definition_of(jaxpr) or type(f).__name__
+    key = structure.of(inner, constants, orders), len(numbers), tree, dtypes, origin
+    function = Function(inner, constants, len(numbers), tree, dtypes, origin)
+    shared = [parameters.as_reals(jnp.asarray(a)) for a in compat.evaluate(outer, closure)]
+    if len(numbers):
+        shared.append(jax.device_put(numbers))
+    return _FUNCTIONS.setdefault(key, function), shared
 
 
-def _hoisted(jaxpr: Any, closure: Sequence[Any]) -> tuple[Any, Any, list[Any]]:
-    """What depends on no row, which makes the parameters; the rest; and its constants.
+def _trace_anew(label: str, f: Callable[..., Any], rows: Sequence[Any]) -> tuple[Any, Any]:
+    """JAX traces a function only once, though what that reads may change. So it gets a new one."""
 
-    The first part is left to JAX, and so may hold anything, such as a matrix's inverse.
-    """
-    # NumPy's integers and booleans are most often static indices, which then cost nothing.
-    constants = {
-        v: a
-        for v, a in zip(jaxpr.constvars, closure, strict=True)
-        if not isinstance(a, jax.Array) and not jnp.issubdtype(v.aval.dtype, jnp.inexact)
-    }
-    of_rows, shared = {*jaxpr.invars}, {*jaxpr.constvars} - constants.keys()
-    for equation in jaxpr.eqns:
-        if equation.effects or of_rows & _variables(equation.invars):
-            of_rows.update(equation.outvars)
-        elif shared & _variables(equation.invars):
-            shared.update(equation.outvars)
+    @functools.wraps(f, updated=())
+    def anew(*given: Any) -> Any:
+        return f(*given)
 
-    def stays(equation: Any) -> bool:  # A broadcast would only multiply the parameters.
-        return not shared & {*equation.outvars} or equation.primitive.name == "broadcast_in_dim"
-
-    inner, read = compat.needed([*filter(stays, jaxpr.eqns)], jaxpr.outvars)
-    parameters = [v for v in read if v in shared]
-    outer, _ = compat.needed([e for e in jaxpr.eqns if not e.effects], parameters)
-    return (
-        compat.rewritten(jaxpr, invars=[], eqns=outer, outvars=parameters),
-        compat.rewritten(
-            jaxpr, constvars=[*constants], invars=[*parameters, *jaxpr.invars], eqns=inner
-        ),
-        [*constants.values()],
-    )
-
-
-def _variables(atoms: Sequence[Any]) -> set[Any]:
-    return {v for v in atoms if not isinstance(v, compat.Literal)}
+    with compat.off_the_mesh(), refusals.flax_variables_unchanged(label):
+        return jax.make_jaxpr(anew, return_shape=True)(*rows)
 
 
 def row_of(array: Any, dimensions: int = 1) -> jax.ShapeDtypeStruct:

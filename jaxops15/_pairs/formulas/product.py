@@ -66,7 +66,7 @@ def kernel_product(
     )
     rank, present = x.ndim - 2, log_weights != -jnp.inf
     weights, choices = _weights(log_weights, normalize, exclude_self)
-    argument = kernel.function.jaxpr.invars[-1].aval.dtype
+    argument = kernel.function.last_argument.dtype
 
     def values(closure: Sequence[Array], a: Array, scale: Array, *rest: Array) -> list[Array]:
         b, both, row, *w = rest[len(choices) :]
