@@ -13,6 +13,9 @@ from jaxops15._pairs.formulas.formula import is_real
 from jaxops15._pairs.formulas.reduction import ROWS, Reduction
 from jaxops15._pairs.scan import broadcasting, scan
 
+# The grades of a pair's value, from the best.
+_NUMBER, _NAN, _MISSING = range(3)
+
 
 def reduce(reduction: Reduction, operands: Sequence[Array], call: Call) -> list[Array]:
     formula, rank, sizes = (
@@ -81,20 +84,26 @@ def _logsumexp(logits: Array) -> tuple[Array, Array]:
     return shift, jnp.exp(logits - shift).sum(-3, keepdims=True)
 
 
+def _lesser(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
+    """By grade, value and index at once. In a second pass, XLA could round the values otherwise."""
+    wins = (a[0] < b[0]) | (a[0] == b[0]) & ((a[1] < b[1]) | (a[1] == b[1]) & (a[2] < b[2]))
+    return [jnp.where(wins, *both) for both in zip(a, b, strict=True)]
+
+
 def _smallest(counts: Array, values: Array, k: int, call: Call) -> tuple[Array, Array]:
     m, axis = values.shape[-3], values.ndim - 3
     last = jnp.inf if is_real(values) else jnp.iinfo(values.dtype).max
     index = jax.lax.broadcasted_iota(call.index_dtype, values.shape, axis)
     if k == 1:  # A sort would take many times as long.
-        numbers = counts & (values == values)
-        least = jnp.where(numbers, values, last).min(axis, keepdims=True, initial=last)
-        has_number = numbers.any(axis, keepdims=True)
-        best = jnp.where(has_number, numbers & (values == least), counts)
-        index = jnp.where(best, index, m).min(
-            axis, keepdims=True, initial=jnp.iinfo(index.dtype).max
+        grades = jnp.where(counts, jnp.where(values == values, _NUMBER, _NAN), _MISSING)
+        columns = [grades.astype(jnp.int8), jnp.where(grades == _NUMBER, values, last), index]
+        starts = [_MISSING, last, jnp.iinfo(index.dtype).max]
+        starts = [jnp.asarray(start, a.dtype) for start, a in zip(starts, columns, strict=True)]
+        grades, values, index = (
+            jnp.expand_dims(a, axis) for a in jax.lax.reduce(columns, starts, _lesser, [axis])
         )
-        missing = index >= m
-        values = jnp.where(has_number, least, jnp.nan) if is_real(values) else least
+        missing = grades == _MISSING
+        values = jnp.where(grades == _NAN, jnp.nan, values) if is_real(values) else values
     else:
         padding = [(0, 0)] * axis + [(0, k), (0, 0), (0, 0)]  # For a symbolic m.
         columns = [jnp.pad(a, padding, constant_values=1) for a in (~counts, values, index)]
