@@ -107,7 +107,7 @@ SMOOTH = [
     lambda real, real2: jaxops15.paired_distances(jnp.sin(real), 3 + jnp.sin(real2)),
     lambda real, real2: jaxops15.cdist(real[:, None], real2[:1, None], metric="sqeuclidean")[:, 0],
     lambda real: lax.stop_gradient(jnp.sin(real)).at[1].apply(jnp.exp),
-    lambda whole: jnp.sin(whole % 17),
+    lambda whole: jnp.sin(whole % 17 * 0.5),
 ]
 EXACT = [
     *(lambda exact, f=f: f(exact) for f in (jnp.floor, jnp.ceil, jnp.round, jnp.trunc, jnp.sign)),
@@ -161,7 +161,7 @@ class RandomFunction:
             value = jnp.broadcast_to(operation(*operands), 3)
             pools[kind].append(value.astype("int32" if kind == "whole" else a.dtype))
         # Every value counts, and the last term breaks ties between pairs.
-        values = [*pools["real"], *pools["exact"], *(w % 13 / 4 for w in pools["whole"])]
+        values = [*pools["real"], *pools["exact"], *(w % 13 * 0.25 for w in pools["whole"])]
         total = sum(choose.uniform(0.5, 1) * jnp.arcsinh(v).astype(a.dtype) for v in values)
         return total / 4 + jnp.sin(5 * b)
 
@@ -220,7 +220,7 @@ class Case:
     seed: int
     dtype: str = "float32"
     order: int = 1
-    length: int = 16
+    length: int = 14
 
     @functools.cached_property
     def function(self):

@@ -145,9 +145,10 @@ FAMILIES = {
 
 def with_derivatives(reducing, f):
     def loss(args):
-        return sum(jnp.arcsinh(a).sum() for a in jax.tree.leaves(reducing(f, *args)))
+        values = reducing(f, *args)
+        return sum(jnp.arcsinh(a).sum() for a in jax.tree.leaves(values)), values
 
-    return lambda *args: (reducing(f, *args), jax.grad(loss)(args))
+    return lambda *args: jax.grad(loss, has_aux=True)(args)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -258,7 +259,7 @@ def test_parameters_and_wrapped_functions_compile(rng):
 @pytest.mark.parametrize(
     ("f", "parameter"),
     [
-        (lambda a, b: lax.exp(a * b, accuracy=lax.AccuracyMode.DEFAULT), "accuracy"),
+        (lambda a, b: lax.exp(a * b, accuracy=lax.Tolerance(ulps=2)), "accuracy"),
         (lambda a, b: jnp.dot(a, b, precision="F32_F32_F32"), "precision"),
     ],
 )

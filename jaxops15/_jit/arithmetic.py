@@ -225,7 +225,7 @@ def _dtype(equation: Any, operand: int = 0) -> Any:
 
 def _elementwise(scalar: Scalar) -> Callable[..., np.ndarray]:
     def rule(b: Builder, equation: Any, *arrays: np.ndarray, accuracy: Any = None) -> np.ndarray:
-        if accuracy is not None:
+        if isinstance(accuracy, jax.lax.Tolerance):  # A mode asks only for the best there is.
             raise declined(equation, "accuracy")
         return b.map(functools.partial(scalar, b, _dtype(equation)), *arrays)
 
