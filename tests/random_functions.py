@@ -132,6 +132,7 @@ WHOLE = [
     lambda whole, whole2: whole.astype("uint8") * 7 + whole2.astype("uint8"),
     lambda whole, whole2: whole.astype("uint32") // 3 > whole2.astype("uint32"),
     lambda whole: whole.astype("uint32") >> 20,
+    lambda whole: lax.population_count(whole),
     lambda whole: jnp.cumsum(jnp.clip(whole, -9, 50)) * jnp.sign(whole),
 ]
 OPERATIONS = {"real": SMOOTH, "exact": EXACT, "whole": WHOLE}

@@ -58,6 +58,7 @@ def integers(a, b):
     whole = [i + j, i * j, -i, abs(i), i // j, i % j, lax.div(i, j), lax.rem(i, j), i**2, ~i]
     whole += [i & j, i | j, i ^ j, i << j, i >> j, lax.shift_right_logical(i, j), jnp.sign(i)]
     whole += [jnp.clip(i, -5, j), (i * 9).astype("int8") * 3, i.astype("uint8") + 200, i > j]
+    whole += [lax.population_count(i.astype(t)) for t in ("int32", "uint32", "int8")]
     whole += [(a > b).sum(), (a > b).any(), (a > 0).all() ^ (i == j), jnp.argmax(a * b)]
     return [w.astype("int32") for w in whole]
 
@@ -244,13 +245,15 @@ def with_parameters(a, b):
         jnp.searchsorted(np.float32([-1, 0, 0.5, 2]), a, "right"),
         jnp.diag(jnp.diag(a, 1) + b[0], 1),
         jax.checkpoint(jnp.sin, policy=jax.checkpoint_policies.dots_saveable)(a * b),
+        jaxops15.searchsorted(np.int32([-1, 0, 2]), a),
         jaxops15.cdist(a[None], b[None]),
         jaxops15.paired_distances(a, b, metric="cosine"),
     ]
 
 
-def test_parameters_and_wrapped_functions_compile(rng):
-    args = rows(rng, (19, 3), (7, 3))
+@pytest.mark.halved
+def test_parameters_and_wrapped_functions_compile(rng, wide_dtype):
+    args = rows(rng, (19, 3), (7, 3), dtype=wide_dtype)
     ours = functools.partial(pair_reduce, with_parameters)
     assert kernels_in(ours, *args) == ["pair_formula"]
     assert_trees_close(ours(*args), jax.jit(functools.partial(dense, with_parameters))(*args))

@@ -67,6 +67,16 @@ def _shift_logically(b: Builder, dtype: Any, a: int, count: int) -> int:
     return b.step("shift_right", _wrapped(b, f"uint{jnp.iinfo(dtype).bits}", a), count)
 
 
+def _count_bits(b: Builder, dtype: Any, a: int) -> int:
+    """Neighbouring fields of 1, 2, 4 and more bits are added, until one is left."""
+    size = jnp.iinfo(dtype).bits
+    for width in (2**k for k in range(size.bit_length() - 1)):
+        mask = b.constant("i", (2**size - 1) // (2**width + 1))
+        upper = b.step("shift_right", a, b.constant("i", width))
+        a = b.step("plus", b.step("iand", a, mask), b.step("iand", upper, mask))
+    return a
+
+
 def _whole_power(b: Builder, dtype: Any, a: int, y: int) -> int:
     if y < 0:
         return b.step("div", b.constant("r", 1), _whole_power(b, dtype, a, -y))
@@ -184,6 +194,7 @@ SCALAR: dict[str, Scalar] = {
     "log2": _by_kind(r=_in_bits("log")),
     "log2p1": _by_kind(r=_in_bits("log1p")),
     "is_finite": lambda b, _, a: b.step("lt", b.step("abs", a), b.constant("r", math.inf)),
+    "population_count": _by_kind(i=_count_bits),
     "shift_left": _by_kind(i="shift_left"),
     "shift_right_arithmetic": _by_kind(
         i=lambda b, dtype, a, n: b.step(

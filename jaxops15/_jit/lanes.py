@@ -11,6 +11,7 @@ from jaxops15._jit.builder import Builder
 # last five, and whatever takes a jaxpr, look after themselves.
 _SIGNLESS = {
     *("add", "sub", "mul", "and", "or", "xor", "not", "shift_left", "shift_right_logical"),
+    "population_count",
     *("eq", "ne", "select_n", "broadcast_in_dim", "reshape", "squeeze", "slice", "concatenate"),
     *("transpose", "stack", "unstack", "optimization_barrier", "bitcast_convert_type"),
     *("div", "convert_element_type", "dynamic_slice", "gather", "call_hi_primitive"),

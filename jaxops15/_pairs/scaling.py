@@ -14,7 +14,7 @@ def unit_factor(size: Array) -> Array:
     """
     size, info = jax.lax.stop_gradient(size), jnp.finfo(size.dtype)
     usable = (size >= info.tiny) & (size < jnp.inf)
-    bits = bitcast(jnp.where(usable, jnp.minimum(size, 1 / info.tiny), 1), f"uint{info.bits}")
+    bits = bitcast(jnp.where(usable, jnp.minimum(size, 1 / info.tiny), 1), f"int{info.bits}")
     return bitcast((2 * (info.maxexp - 1) - (bits >> info.nmant)) << info.nmant, size.dtype)
 
 

@@ -28,7 +28,10 @@ def _bisect(a: Array, v: Array, side: str) -> Array:
         return left // 2, jnp.where(passes, places + stride, places)
 
     start = jnp.asarray(a.shape[0], int), jnp.zeros_like(v, int)
-    return jax.lax.while_loop(lambda state: state[0] > 0, step, start)[1]
+    if jax.export.is_symbolic_dim(a.shape[0]):
+        return jax.lax.while_loop(lambda state: state[0] > 0, step, start)[1]
+    # A loop of a static length can be compiled within a user's function.
+    return jax.lax.fori_loop(0, a.shape[0].bit_length(), lambda _, state: step(state), start)[1]
 
 
 _SEARCH = RankKernel("searchsorted", _bisect)
