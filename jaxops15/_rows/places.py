@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops15._core import autodiff
+from jaxops15._core import arguments, autodiff
 from jaxops15._core.bits import bitcast
 from jaxops15._rows.scans import cumsum
 from jaxops15._rows.searching import search_rows
@@ -106,23 +106,30 @@ def _fraction(q: Array, steps: Array) -> tuple[Array, Array]:
     float32's 0.53 is less than 53 / 100, but was meant to equal it. So q is taken for a decimal, or
     for a multiple of half a step, if that rounds to it. The least denominator wins.
     """
-    info, integers = jnp.finfo(q.dtype), steps.dtype
-    halves = jnp.where((steps > 0) & (steps < 2 ** (info.nmant - 1)), 2 * steps, 1)
-    denominators = jnp.stack([halves, *(jnp.full_like(steps, n) for n in _DECIMALS)], -1)
-    products = q[..., None] * denominators.astype(q.dtype)
-    is_near = abs(products - jnp.round(products)) <= 2 * info.eps * products
-    numerators = jnp.round(products).astype(integers)
+    decimals = arguments.with_rank(jnp.array(_DECIMALS, steps.dtype), q.ndim + 1)
+    numerators, fits = _rounds_to(q[..., None], decimals)
+    decimal = jnp.where(fits, decimals, jnp.iinfo(steps.dtype).max).min(-1)
+    numerator = jnp.where(decimals == decimal[..., None], numerators, 0).max(-1)
+
+    halves = jnp.where((steps > 0) & (steps < 2 ** (jnp.finfo(q.dtype).nmant - 1)), 2 * steps, 1)
+    in_halves, wins = _rounds_to(q, halves)
+    wins &= halves < decimal
+    decimal = jnp.where(fits.any(-1), decimal, 0)
+    return jnp.where(wins, in_halves, numerator), jnp.where(wins, halves, decimal)
+
+
+def _rounds_to(q: Array, denominator: Array) -> tuple[Array, Array]:
+    """The numerator that comes nearest to q, and whether that fraction rounds to it."""
+    info, product = jnp.finfo(q.dtype), q * denominator.astype(q.dtype)
+    is_near = abs(product - jnp.round(product)) <= 2 * info.eps * product
+    numerator = jnp.round(product).astype(denominator.dtype)
 
     # q is digits / 2^shift. The error is in units of its last place, times the denominator.
-    bits = bitcast(q, f"int{info.bits}").astype(integers)[..., None]
+    bits = bitcast(q, f"int{info.bits}").astype(denominator.dtype)
     digits = bits & (2**info.nmant - 1) | 2**info.nmant
     shift = info.nmant + 1 - info.minexp - (bits >> info.nmant)
-    errors = digits * denominators - (numerators << shift // 2 << (shift + 1) // 2)
-    fits = is_near & (2 * abs(errors) <= denominators)
-
-    least = jnp.where(fits, denominators, jnp.iinfo(integers).max).min(-1, keepdims=True)
-    wins = fits & (denominators == least)
-    return jnp.where(wins, numerators, 0).max(-1), jnp.where(wins, denominators, 0).max(-1)
+    error = digits * denominator - (numerator << shift // 2 << (shift + 1) // 2)
+    return numerator, is_near & (2 * abs(error) <= denominator)
 
 
 def _divide(a: Array, b: Array) -> Array:

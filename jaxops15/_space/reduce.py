@@ -113,7 +113,24 @@ def _reduce(
     y: list,
     closure: list,
 ) -> list[Array]:
-    space = spaces.prepare(_SPEC, queries, tree, radius, asked)
+    def among(tree: Points) -> list[Array]:
+        own = space._replace(tree=tree)
+        return _in_space(function, reduce, exclude_self, mutual, own, x, y, closure)
+
+    space = spaces.prepare(_SPEC, queries, tree, radius, asked, may_doubt=True)
+    return trees.searching(space.tree, among, space.queries.shape[0])
+
+
+def _in_space(
+    function: Function,
+    reduce: str,
+    exclude_self: bool,
+    mutual: bool,
+    space: spaces.Space,
+    x: list,
+    y: list,
+    closure: list,
+) -> list[Array]:
     tree, (n, d) = space.tree, space.queries.shape
     m, compute, (usable,) = tree.points.shape[0], space.call.dtype, space.usable
     operands.excluded(_NAME, exclude_self, n, m)

@@ -31,7 +31,9 @@ def neighbours(space: Space, search: str, k: int, excluded: Array) -> list[Array
         own = fixed._replace(tree=tree)
         return kernels.neighbours(*own.operands, excluded, *own.for_shifts, call=call)
 
-    distances, indices, shifts, counts = trees.searching(space.tree, among, space.inside.shape[-2])
+    distances, indices, shifts, counts = trees.searching(
+        jax.lax.stop_gradient(space.tree), among, space.inside.shape[-2]
+    )
     moves = None
     if space.tree.periodic:  # In the user's basis, long vectors could cancel.
         vectors, _, inverse = jax.tree.map(lambda a: a[..., None, :, :], space.cell)

@@ -246,16 +246,14 @@ def _flat(rows: Array, present: Array) -> list[Array]:
 def searching(given: Points, search: Callable[[Points], _T], queries: Any = None) -> _T:
     """`search` of built points, which are sorted again if they are doubted and turn out stale.
 
-    With a number of queries, the check takes no longer than a search for so many. No derivative
-    passes through the points.
+    With a number of queries, the check takes no longer than a search for so many.
     """
-    fixed = jax.lax.stop_gradient(given)
     if not given.doubted:
-        return search(fixed)
+        return search(given)
     return jax.lax.cond(
-        staleness.is_stale(fixed, queries),
-        lambda: search(_sorted(fixed, fixed.nodes[0].dtype)),
-        lambda: search(fixed),
+        staleness.is_stale(jax.lax.stop_gradient(given), queries),
+        lambda: search(_sorted(given, given.nodes[0].dtype)),
+        lambda: search(given),
     )
 
 
@@ -263,5 +261,7 @@ def refreshed(given: Points) -> Points:
     """Built points that are not doubted."""
     if not given.doubted:
         return given
-    inside, wraps, nodes = searching(given, lambda found: (found.inside, found.wraps, found.nodes))
+    inside, wraps, nodes = searching(
+        jax.lax.stop_gradient(given), lambda found: (found.inside, found.wraps, found.nodes)
+    )
     return given.but(inside=inside, wraps=wraps, nodes=nodes, doubted=False)
