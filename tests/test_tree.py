@@ -223,6 +223,18 @@ def test_empty_arrays(platform, n, m, k):
     assert found.distances.shape == found.indices.shape == (n, k)
 
 
+@pytest.mark.parametrize("box", [None, 2.0])
+@pytest.mark.cases(emulated=0)
+def test_stray_queries_take_the_lowest_indices_that_they_may(native, rng, box):
+    points = rng.uniform(size=(2000, 2)).astype("float32")
+    points[:3, 0], points[5:9] = np.inf, np.nan
+    queries = np.repeat(np.float32([[np.inf, 0], [0, -np.inf], [np.nan, 0], [0, 0]]), 500, 0)
+    for first in (0, 20, 1990):
+        options = {"where": np.arange(2000) >= first, "exclude_self": True, "box": box}
+        found, expected = (knn(queries, points, 3, method=m, **options) for m in ("tree", "brute"))
+        assert_equal(found, expected)
+
+
 def test_a_damaged_tree_reads_nothing_outside_its_arrays(native, rng):
     x = rng.normal(size=(100, 2)).astype("float32")
 

@@ -98,8 +98,14 @@ void Group<T>::find_nearest(int64_t k, const Take& take) {
     extent = max(range[1] - range[0], extent);
   }
   const Herd<T> herd{extent, int(std::min<int64_t>(16 + k / 2, kNoIndex))};
-  lower_bar(Keys{} + Candidate<T>::kMissing, Keys{});
   walk((1u << count) - 1, &herd, take);
+}
+
+template <class T>
+auto Group<T>::keys_of_strays() -> std::optional<Keys> {
+  probe_.queries = unmoved_;
+  if (any(~Bounds<Backend, Probe<Backend>>{probe_}.is_stray())) return std::nullopt;
+  return Candidate<T>::template keys_of<Keys>(probe_.has_nan() ? quiet_nan<V>() : infinity<V>());
 }
 
 template <class T>

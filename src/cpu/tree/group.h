@@ -84,6 +84,8 @@ class Group {
 
   // Gives `take` the points that may beat the bar, a leaf at a time, so that it can lower the bar.
   void find_nearest(int64_t k, const Take& take);
+  // If all the queries are stray: for each, the key that none of its distances is below.
+  std::optional<Keys> keys_of_strays();
   // Gives it exactly the pairs within the radius, among the lanes in `wanted`.
   void find_within(const Take& take, uint32_t wanted = ~0u);
 

@@ -43,14 +43,20 @@ class Searcher {
   void nearest() {
     const bool labels = periodic_ || problem_.k > Smallest<T>::kLongestList;
     Smallest<T> best(kLanes<T>, problem_.k, labels ? INT64_MAX : problem_.m);
-    group_.find_nearest(problem_.k, [&](const Hits<T>& hits) {
+    const auto offer = [&](const Hits<T>& hits) {
       if (hits.code != group_.images.centre()) best.keep_distinct();
       for (int h = 0; h < hits.count; ++h) {
         const uint32_t lanes = hits.lanes[h] & bits_of(own_ != hits.indices[h]);
         best.offer(0, keys(hits, h, lanes), labels ? hits.label(h) : hits.indices[h]);
       }
-      group_.lower_bar(best.bar(0).keys, best.bar(0).indices);
-    });
+    };
+    if (!takes_lowest_indices(best, labels, offer)) {
+      group_.lower_bar(Keys{} + Entry::kMissing, Keys{});
+      group_.find_nearest(problem_.k, [&](const Hits<T>& hits) {
+        offer(hits);
+        group_.lower_bar(best.bar(0).keys, best.bar(0).indices);
+      });
+    }
     store(best, labels);
     for (int lane = 0; lane < group_.count; ++lane) put_count(lane, problem_.k);
   }
@@ -147,6 +153,27 @@ class Searcher {
       if (first == 0 || (problem_.half && first < 0)) lanes &= ~(1u << lane);
     });
     return lanes;
+  }
+
+  // Stray queries' distances tie, so their neighbours are most often the first points. A bar at a
+  // low index finds those far sooner than one that has to fall there. Failing that, `best` is
+  // empty.
+  bool takes_lowest_indices(Smallest<T>& best, bool labels, const auto& offer) {
+    const std::optional<Keys> least = group_.keys_of_strays();
+    for (int64_t last = problem_.k; least && last < problem_.m / 16 && last < 32 * problem_.k;
+         last *= 3) {
+      group_.lower_bar(*least, Keys{} + typename Entry::Key(last));
+      group_.find_nearest(problem_.k, offer);
+      bool are_found = true;
+      for (int lane = 0; lane < group_.count; ++lane) {
+        best.for_each(lane, [&](int64_t, Entry entry) {
+          are_found &= entry.key == (*least)[lane] && entry.index >> (labels ? 32 : 0) <= last;
+        });
+      }
+      if (are_found) return true;
+      best.clear(kLanes<T>);
+    }
+    return false;
   }
 
   void put_count(int lane, int64_t count) const {
