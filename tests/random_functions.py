@@ -214,6 +214,12 @@ def gathered(constant):
     return jnp.asarray(np.roll(constant, 1, -1))[..., np.roll(np.arange(constant.shape[-1]), -1)]
 
 
+def folding_jit(function):
+    """conftest.py saves time with a flag, which would hide how XLA folds those constants."""
+    options = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
+    return jax.jit(function, compiler_options=options)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     """Consecutive seeds go through the callers, the reductions and the ways to arrive."""
@@ -282,7 +288,7 @@ class Case:
 
         expected = jax.jit(lambda a, b: self.summary(plain, a, lambda: b))(self.passed, rest)
         tolerance = 1000 * np.finfo(self.dtype).eps
-        for way, function in {"under jit": jax.jit(actual), "eagerly": actual}.items():
+        for way, function in {"under jit": folding_jit(actual), "eagerly": actual}.items():
             found = jax.tree.leaves_with_path(function(self.passed))
             for (path, a), e in zip(found, jax.tree.leaves(expected), strict=True):
                 assert np.isfinite(e).all()

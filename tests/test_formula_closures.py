@@ -12,6 +12,7 @@ from jax import P, lax
 from jax.experimental import io_callback
 from pairwise import dense, gaussian, rows
 from probes import assert_trees_close, kernels_in
+from random_functions import folding_jit
 
 import jaxops15
 from jaxops15 import pair_reduce
@@ -33,7 +34,7 @@ def test_constants_keep_their_order_under_jit(platform):
         columns = y[:, np.array([1, 2])]
         return pair_reduce(lambda a, b: a * b[1:], x, y), pair_reduce(jnp.multiply, x, columns)
 
-    np.testing.assert_array_equal(jax.jit(both)(jnp.ones((1, 1))), [[[6, 60]]] * 2)
+    np.testing.assert_array_equal(folding_jit(both)(jnp.ones((1, 1))), [[[6, 60]]] * 2)
 
 
 class Scaled:

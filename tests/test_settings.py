@@ -12,7 +12,7 @@ from jax import P
 from plugins.sharing import once
 from probes import assert_trees_close, kernels_in, scalar
 from processes import run_code
-from random_functions import gathered
+from random_functions import folding_jit, gathered
 from table import DISTANCES, EVERYTHING, FORMULAS, MAIN, ROWS, SPACE, each, named
 from test_export import as_cpu_program
 from test_sharding import check, make_mesh, value_and_gradients
@@ -33,12 +33,12 @@ def test_arguments_may_be_closed_over_or_gathered_from_constants(op, rng):
         passed = [jax.checkpoint(closure)(first), op.function(first, *constants[1:])]
         return [*passed, op.function(*constants)]
 
-    assert_trees_close(jax.jit(forms)(first), [op.function(*args)] * 3)
+    assert_trees_close(folding_jit(forms)(first), [op.function(*args)] * 3)
 
 
 def test_the_hamming_metric_of_gathered_constants(rng):
-    x, y = rng.integers(0, 3, (2, 9, 5), "int32")
-    found = jax.jit(lambda: jaxops15.cdist(gathered(x), gathered(y), metric="hamming"))()
+    x, y = np.float32(rng.integers(0, 3, (2, 9, 5)))
+    found = folding_jit(lambda: jaxops15.cdist(gathered(x), gathered(y), metric="hamming"))()
     np.testing.assert_allclose(found, (x[:, None] != y).mean(-1), 1e-6)
 
 

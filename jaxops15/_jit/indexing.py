@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops15._jit import arithmetic, lanes
+from jaxops15._jit import arithmetic, lanes, scalars
 from jaxops15._jit.builder import Builder
 from jaxops15._jit.rules import Rule, declined
 
@@ -50,7 +50,7 @@ def _pad(_: Builder, equation: Any, a: np.ndarray, fill: np.ndarray, *, padding_
 
 def _iota(b: Builder, equation: Any, *, dtype: Any, dimension: int) -> np.ndarray:
     counts = np.indices(_shape(equation))[dimension].astype(dtype).astype(np.float64)
-    return b.map(functools.partial(b.constant, arithmetic.kind_of(dtype)), counts)
+    return b.map(functools.partial(b.constant, scalars.kind_of(dtype)), counts)
 
 
 def _window(
@@ -86,7 +86,7 @@ def _updated(
     def options(start: int, last: int) -> Iterator[tuple[int, int]]:
         if clamps:
             bounds = b.constant("i", 0), start, b.constant("i", last)
-            start = arithmetic.SCALAR["clamp"](b, np.int64, *bounds)
+            start = scalars.SCALAR["clamp"](b, np.int64, *bounds)
         places = [b.known[start]] if start in b.known else range(last + 1)
         return ((i, b.step("ieq", start, b.constant("i", i))) for i in places if 0 <= i <= last)
 
@@ -150,7 +150,7 @@ def _gather(
                 inside = b.step(
                     "and", inside, b.step("and", *(b.step("ile", *end) for end in ends))
                 )
-            fill = b.constant(arithmetic.kind_of(dtype), np.asarray(fill_value).astype(dtype))
+            fill = b.constant(scalars.kind_of(dtype), np.asarray(fill_value).astype(dtype))
             window = arithmetic.select(b, dtype, inside, window, fill)
         windows[position] = window.reshape(windows.shape[len(position) :])
     return result

@@ -11,9 +11,9 @@ import numpy as np
 from jaxops15._core import compat
 from jaxops15._core.kernel import KERNELS, Kernel
 from jaxops15._jit import arithmetic, indexing, lanes, rounding, steps
-from jaxops15._jit.arithmetic import kind_of
 from jaxops15._jit.builder import Builder, Unsupported
 from jaxops15._jit.rules import Rule, declined
+from jaxops15._jit.scalars import kind_of
 
 
 class Translation(NamedTuple):
