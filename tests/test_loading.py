@@ -91,9 +91,10 @@ def test_xla_itself_says_which_versions_are_too_old():
         def handler(frame):  # It only says which version it was built for.
             frame[0].extension[0].metadata[0].version = module.ffi_version
 
+        stages = {"execute": jax.ffi.pycapsule(handler)}
         for minor in (0, 1):
             module = sys.modules[f"jaxops15._{minor}"] = types.ModuleType(f"jaxops15._{minor}")
-            module.ffi_version, module.custom_handler = (0, minor), jax.ffi.pycapsule(handler)
+            module.ffi_version, module.custom_handler = (0, minor), stages
             try:
                 print(native._import(f"_{minor}").ffi_version)
             except ImportError as error:
@@ -103,6 +104,14 @@ def test_xla_itself_says_which_versions_are_too_old():
     refusal, *rest = run_code(source).splitlines()
     assert re.fullmatch(r"jaxops15 was built for XLA FFI 0\.0, .*Upgrade jaxops15.*", refusal)
     assert rest == ["(0, 1)", "3"]
+
+
+def test_every_cuda_handler_has_an_initialize_stage_that_xla_takes():
+    module = pytest.importorskip("jaxops15._cuda", reason="jaxops15 was built without CUDA")
+    jax.devices("cpu")  # Until the back end has started, JAX would only note the handlers.
+    for name, stages in native.handlers_of(module).items():
+        assert set(stages) == {"initialize", "execute"}
+        jax.ffi.register_ffi_target(f"never_called_{name}", stages, platform="cpu")
 
 
 def test_a_gpu_without_the_cuda_module_gets_the_reference_and_one_warning(monkeypatch):

@@ -97,8 +97,8 @@ def _smallest(counts: Array, values: Array, k: int, call: Call) -> tuple[Array, 
     if k == 1:  # A sort would take many times as long.
         grades = jnp.where(counts, jnp.where(values == values, _NUMBER, _NAN), _MISSING)
         columns = [grades.astype(jnp.int8), jnp.where(grades == _NUMBER, values, last), index]
-        starts = [_MISSING, last, jnp.iinfo(index.dtype).max]
-        starts = [jnp.asarray(start, a.dtype) for start, a in zip(starts, columns, strict=True)]
+        worst = [_MISSING, last, jnp.iinfo(index.dtype).max]
+        starts = [jnp.asarray(start, a.dtype) for start, a in zip(worst, columns, strict=True)]
         grades, values, index = (
             jnp.expand_dims(a, axis) for a in jax.lax.reduce(columns, starts, _lesser, [axis])
         )
