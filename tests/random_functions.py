@@ -220,6 +220,12 @@ def folding_jit(function):
     return jax.jit(function, compiler_options=options)
 
 
+def trusted_jit(function):
+    """In JAX 0.10, XLA's YNNPACK fusions get some sums of broadcast products wrong."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 12) else {}
+    return jax.jit(function, compiler_options=options)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     """Consecutive seeds go through the callers, the reductions and the ways to arrive."""
@@ -286,7 +292,7 @@ class Case:
                 },
             )
 
-        expected = jax.jit(lambda a, b: self.summary(plain, a, lambda: b))(self.passed, rest)
+        expected = trusted_jit(lambda a, b: self.summary(plain, a, lambda: b))(self.passed, rest)
         tolerance = 1000 * np.finfo(self.dtype).eps
         for way, function in {"under jit": folding_jit(actual), "eagerly": actual}.items():
             found = jax.tree.leaves_with_path(function(self.passed))
