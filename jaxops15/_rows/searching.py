@@ -103,18 +103,7 @@ def _searchsorted(side: str, a: Any, v: Any, sorter: Any) -> Array:
         a, usable = a[sorter], _are_indices(sorter)
     a, rows = (_native(jax.lax.stop_gradient(x)) for x in (a, jnp.atleast_1d(v)))
 
-    is_under = is_over = jnp.array(False)
-    if a.dtype == rows.dtype:
-        pass
-    elif not jnp.issubdtype(a.dtype, jnp.floating):
-        a = a.astype(jnp.uint8) if a.dtype == bool else a
-        rows, is_under, is_over = _as_integers(rows, a.dtype, side)
-    elif jnp.issubdtype(rows.dtype, jnp.integer):
-        a = a.astype(arguments.compute_dtype(a.dtype))
-        rows = _as_floats(rows, a.dtype, side)
-    else:
-        wide = arguments.compute_dtype(np.float64 if 8 in (a.itemsize, rows.itemsize) else a.dtype)
-        a, rows = a.astype(wide), rows.astype(wide)
+    a, rows, is_under, is_over = _in_one_dtype(a, rows, side)
     found = search_rows(arguments.with_rank(a, rows.ndim), rows, side)
     found = jnp.where(usable, jnp.where(is_over, a.shape[0], jnp.where(is_under, 0, found)), -1)
     return found if v.ndim else mesh_axes.whole(found)[0]
@@ -124,6 +113,20 @@ def _native(a: Array) -> Array:
     if a.dtype in NATIVE_DTYPES:
         return a
     return a.astype(jnp.float32 if jnp.issubdtype(a.dtype, jnp.floating) else jnp.int8)
+
+
+def _in_one_dtype(a: Array, v: Array, side: str) -> tuple[Array, Array, Any, Any]:
+    """With v in the same places. Also whether it is under all that the dtype holds, or over."""
+    if a.dtype == v.dtype:
+        return a, v, False, False
+    if not jnp.issubdtype(a.dtype, jnp.floating):
+        a = a.astype(jnp.uint8) if a.dtype == bool else a
+        return a, *_as_integers(v, a.dtype, side)
+    if jnp.issubdtype(v.dtype, jnp.integer):
+        wide = arguments.compute_dtype(a.dtype)
+        return a.astype(wide), _as_floats(v, wide, side), False, False
+    wide = np.promote_types(*(arguments.compute_dtype(x.dtype) for x in (a, v)))
+    return a.astype(wide), v.astype(wide), False, False
 
 
 # These two round v up for the left side, and down for the right, which keeps its place.
