@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from table import PUBLIC, ROWS, Op, named, with_derivatives
+from table import PUBLIC, ROWS, named
+from table_row import Op, with_derivatives
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,8 @@ from conftest import lowered_as
 from jax import export
 from plugins.sharing import expected_of, once
 from probes import along, assert_trees_close, loss_of, scalar
-from table import MAIN, MAIN_DISTANCES, SIZES, each, named
+from table import MAIN, MAIN_DISTANCES, each, named
+from table_row import SIZES
 
 import jaxops15
 from jaxops15._core.native import cpu, target

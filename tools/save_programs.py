@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import table
 from jax import Array, export
+from table_row import Op, with_derivatives
 
 import jaxops15
 from jaxops15._core.kernel import KERNELS
@@ -32,15 +33,15 @@ def _exported(function: Callable[..., Any], args: Sequence[Any]) -> Any:
     return np.array(exporting(*args).serialize())
 
 
-def _flattened(ops: Sequence[table.Op], plain: bool, *arguments: Array) -> Array:
+def _flattened(ops: Sequence[Op], plain: bool, *arguments: Array) -> Array:
     rest, results = iter(arguments), []
     for op in ops:
-        function = table.with_derivatives(op.plain if plain else op.function, order=2)
+        function = with_derivatives(op.plain if plain else op.function, order=2)
         results += jax.tree.leaves(function(*itertools.islice(rest, len(op.ranges))))
     return jnp.concatenate([result.ravel() for result in results])
 
 
-def save(ops: Sequence[table.Op], path: pathlib.Path) -> None:
+def save(ops: Sequence[Op], path: pathlib.Path) -> None:
     """With its arguments, and the results of plain JAX in float64."""
     rng = np.random.default_rng(0)
     args = [a for op in ops for a in op.arguments(rng)]
