@@ -34,7 +34,7 @@ target_compile_options(settings INTERFACE
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${JAXOPS15_WERROR}>>:-Werror>")
 
 # What every module shares: it turns an XLA call into a checked problem.
-file(GLOB target_sources CONFIGURE_DEPENDS src/common/*.cc ffi/targets/*.cc)
+file(GLOB_RECURSE target_sources CONFIGURE_DEPENDS src/common/*.cc ffi/targets/*.cc)
 add_library(calls OBJECT ffi/calls.cc ffi/custom.cc ${target_sources})
 target_include_directories(calls PUBLIC ffi)
 target_include_directories(calls SYSTEM PUBLIC "${JAXLIB_DIR}/include")

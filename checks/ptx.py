@@ -10,7 +10,7 @@ import pytest
 from cuda.bindings import nvrtc
 
 from jaxops15._core import native
-from jaxops15._jit.compilers import Nvrtc
+from jaxops15._jit.nvrtc import Nvrtc
 
 interpreter = importlib.import_module("jaxops15._cuda_interpreted")
 

@@ -40,14 +40,20 @@ inline void define_custom_kernels(nanobind::module_& module) {
                           instructions};
     add_custom_kernel({digest, order, float64, capability}, {arguments, outputs, indexed, code});
   });
-  module.def("add_formula", [](const std::string& digest, int capability, uintptr_t entry,
-                               int reducer, bool float64, bool within, int64_t own, int64_t other,
-                               int64_t parameters, int64_t pairs, int64_t reals, int64_t integers,
-                               int64_t scratch, double instructions) {
-    add_formula(digest, capability,
-                {reinterpret_cast<const void*>(entry), FormulaReducer(reducer), float64, within,
-                 own, other, parameters, pairs, reals, integers, scratch, instructions});
-  });
+  using namespace nanobind::literals;
+  module.def(
+      "add_formula",
+      [](const std::string& digest, int capability, uintptr_t entry, int reducer, bool float64,
+         bool within, int64_t own, int64_t other, int64_t parameters, int64_t pairs, int64_t reals,
+         int64_t integers, int64_t deposited, int64_t scratch, double instructions) {
+        add_formula(
+            digest, capability,
+            {reinterpret_cast<const void*>(entry), FormulaReducer(reducer), float64, within, own,
+             other, parameters, pairs, reals, integers, deposited, scratch, instructions});
+      },
+      "digest"_a, "capability"_a, "entry"_a, "reducer"_a, "float64"_a, "within"_a, "own"_a,
+      "other"_a, "parameters"_a, "pairs"_a, "reals"_a, "integers"_a, "deposited"_a, "scratch"_a,
+      "instructions"_a);
   module.def("set_formula_provider", [](nanobind::callable function) {
     set_formula_provider([call = function.release()](const std::string& digest,
                                                      const std::string& steps, int capability) {

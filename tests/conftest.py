@@ -35,9 +35,11 @@ import jaxops15
 from jaxops15._core import lowering
 from jaxops15._core import native as modules
 from jaxops15._core.kernel import KERNELS
+from jaxops15._custom.backends import serve_saved_programs
+from jaxops15._jit import source
 from jaxops15._jit.backends import BACKENDS, Backend
-from jaxops15._jit.builder import Unsupported
-from jaxops15._jit.compilers import SystemCompiler
+from jaxops15._jit.cpu_compiler import SystemCompiler
+from jaxops15._pairs.formulas import cost, primitive
 
 pytest_plugins = ["plugins.caches", "plugins.public_calls", "plugins.selection", "plugins.sharing"]
 
@@ -71,6 +73,7 @@ NATIVE = [name for name in MARKERS if name != "reference"]
 
 # JAX keys its caches by this, so programs that were lowered in one way are never run for another.
 lowered_as = jax.make_user_context("cpu")
+evaluated_by = jax.make_user_context("choice")
 
 
 def emulated_target(kernel):
@@ -148,9 +151,11 @@ def uses_nvrtc(backend):
 @functools.cache
 def emulated_backend():
     """Runs the CUDA form of users' kernels."""
-    return Backend(
+    backend = Backend(
         emulation(), "cuda", simulator.compiler, lambda: [simulator.capability], emulated_target
     )
+    serve_saved_programs(backend)
+    return backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,11 +185,7 @@ def running_on(cuda, multiprocessors=0):
 @contextlib.contextmanager
 def using(name):
     if name == "reference":
-        with (
-            lowered_as("reference"),
-            mock.patch("jaxops15._pairs.formulas.compiled.prepare", side_effect=Unsupported("")),
-            mock.patch("jaxops15._pairs.formulas.kernels._warn"),
-        ):
+        with lowered_as("reference"), mock.patch.object(primitive, "_plan", return_value=[]):
             yield name
     elif name.startswith("cuda-emulated"):
         emulation().set_reversed(name.endswith("reversed"))
@@ -209,6 +210,25 @@ def using(name):
             yield name
         finally:
             modules.use_instruction_set(before)
+
+
+@pytest.fixture
+def by_blocks():
+    """Users' formulas are evaluated by XLA, however small they are."""
+    with evaluated_by("blocks"), mock.patch.object(cost, "may_suit_steps", return_value=False):
+        yield
+
+
+@pytest.fixture
+def by_steps():
+    """They are compiled, however large they are. One that cannot be gives a warning."""
+
+    def can_be_written(formula, near, programs, platform):
+        return all(source.instructions(program, platform) < np.inf for program in programs)
+
+    always = {"may_suit_steps": lambda *_: True, "is_small": lambda _: True}
+    with evaluated_by("steps"), mock.patch.multiple(cost, suits_steps=can_be_written, **always):
+        yield
 
 
 @pytest.fixture(params=[*NATIVE, "reference"])

@@ -11,7 +11,7 @@ from probes import assert_trees_close, kernels_in
 from jaxops15 import elementwise
 from jaxops15._custom.definition import define
 from jaxops15._custom.program import Program
-from jaxops15._jit import compilers
+from jaxops15._jit import cpu_compiler
 
 soft = elementwise(
     ["x", "beta"], "T z = beta * x; return (z > 30 ? z : log1p(exp(z))) / beta;", name="soft"
@@ -145,7 +145,7 @@ def test_vectors_give_the_bits_of_one_element_at_a_time(name, rng):
     for indexed in (False, True):
         text = Program(define(["x", "y"], TANGLE, "", 1, indexed, "f"), 1, False).texts("cpu")[0]
         assert ("Vec<" in text) != indexed
-        assert indexed or compilers.for_cpu(name).compile(text)
+        assert indexed or cpu_compiler.for_cpu(name).compile(text)
 
 
 EXPONENTIALS = ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sinh", "cosh", "tanh"]

@@ -22,8 +22,9 @@ from jaxops15._core import native
 from jaxops15._custom import backends
 from jaxops15._custom.definition import define
 from jaxops15._custom.program import Program
-from jaxops15._jit import cache, compilers
+from jaxops15._jit import cache, compilers, cpu_compiler
 from jaxops15._jit.backends import BACKENDS
+from jaxops15._jit.nvrtc import Nvrtc
 
 pytestmark = pytest.mark.tooling
 
@@ -36,8 +37,8 @@ tools = pytest.mark.parametrize("tool", ["system", pytest.param("NVRTC", marks=n
 def compiler_named(tool):
     """With its platform."""
     if tool == "NVRTC":
-        return "cuda", compilers.Nvrtc(90)
-    return "cpu", compilers.for_cpu("baseline")
+        return "cuda", Nvrtc(90)
+    return "cpu", cpu_compiler.for_cpu("baseline")
 
 
 def entry(key, code):
@@ -50,7 +51,7 @@ def program(source, arguments=("x",), order=0, float64=False, **options):
 
 
 def build(program, instruction_set="baseline"):
-    return backends.build(program, "cpu", compilers.for_cpu(instruction_set))
+    return backends.build(program, "cpu", cpu_compiler.for_cpu(instruction_set))
 
 
 @pytest.fixture
@@ -276,7 +277,7 @@ def test_clang(monkeypatch):
 @pytest.mark.parametrize("order", [0, 1])
 def test_a_source_without_loops_is_vectorised(order, tmp_path):
     kernel = program("T s = pow(b / a, 6); return c * s * (s - 1);", ["a", "b", "c"], order)
-    compilers.for_cpu("avx2")._run(kernel.texts("cpu")[0], "-S", "-o", str(tmp_path / "k.s"), "-w")
+    cpu_compiler.for_cpu("avx2")._run(kernel.texts("cpu")[0], "-S", "-o", str(tmp_path / "k.s"), "-w")
     assert "vdivps" in (tmp_path / "k.s").read_text()
 
 
@@ -305,19 +306,19 @@ def test_a_compiler_that_lacks_cxx20_gives_way_to_the_next(folder, tmp_path, mon
 
     def runs_for(source):
         (tmp_path / "runs").write_text("")
-        assert backends.build(program(source), "cpu", compilers.for_cpu("baseline"))
+        assert backends.build(program(source), "cpu", cpu_compiler.for_cpu("baseline"))
         return (tmp_path / "runs").read_text().split()
 
     real = f"PATH='{os.environ['PATH']}' exec {os.environ.get('CXX') or 'c++'} \"$@\""
     monkeypatch.setenv("CXX", "")
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(compilers, "_from_pip", list)
+    monkeypatch.setattr(cpu_compiler, "_from_pip", list)
     install("c++", "echo 'error: unrecognized command line option -std=c++20' >&2; exit 1")
     install("g++", "echo 'xcode-select: note: No developer tools were found' >&2; exit 1")
     with pytest.raises(RuntimeError, match=r"unrecognized command.*No developer.*\[compiler\]"):
         runs_for("return x;")
 
-    monkeypatch.setattr(compilers, "_from_pip", lambda: [[str(tmp_path / "zig")]])
+    monkeypatch.setattr(cpu_compiler, "_from_pip", lambda: [[str(tmp_path / "zig")]])
     install("zig", real)
     assert runs_for("return x;")[-1] == "zig"
     assert runs_for("return x;") == []
@@ -325,7 +326,7 @@ def test_a_compiler_that_lacks_cxx20_gives_way_to_the_next(folder, tmp_path, mon
     install("c++", real)
     (tmp_path / "runs").write_text("")
     with pytest.raises(compilers.Rejected, match="nonsense"):
-        compilers.for_cpu("baseline").compile("nonsense")
+        cpu_compiler.for_cpu("baseline").compile("nonsense")
     assert set((tmp_path / "runs").read_text().split()) == {"c++"}
 
 
@@ -344,7 +345,7 @@ def test_a_platform_without_native_kernels(monkeypatch):
 def test_missing_nvrtc(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(RuntimeError, match=r'pip install "jaxops15\[nvrtc\]"'):
-        compilers.Nvrtc(90)
+        Nvrtc(90)
 
 
 @needs_nvrtc
@@ -357,7 +358,7 @@ def test_missing_nvrtc(monkeypatch):
     ],
 )
 def test_nvrtc_compiles_the_cuda_form(capability, kernel):
-    cubin = compilers.Nvrtc(capability).compile(kernel.texts("cuda")[0])
+    cubin = Nvrtc(capability).compile(kernel.texts("cuda")[0])
     assert cubin.startswith(b"\x7fELF")
     assert f"sm_{capability}".encode() in cubin
     assert b"jaxops15_entry\0" in cubin
@@ -384,6 +385,6 @@ def test_the_host_and_nvrtc_lay_out_a_kernels_arguments_alike():
     expected = ctypes.string_at(address, 8 * (len(places) + 1))
 
     text = program("return x;").texts("cuda")[0] + "using Op = jaxops::custom::Functor<Source>;"
-    assert expected in compilers.Nvrtc(90).compile(
+    assert expected in Nvrtc(90).compile(
         text + table.replace("int64_t p", "__device__ int64_t p")
     )

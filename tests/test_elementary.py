@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from jaxops15._core import native
-from jaxops15._jit import compilers
+from jaxops15._jit import cpu_compiler
+from jaxops15._jit.nvrtc import Nvrtc
 
 pytestmark = pytest.mark.arithmetic
 
@@ -79,7 +80,7 @@ def compiled(form):
         if form == "exact":
             rest = f"long double, long double, {EXACT[name]}"
         text += f"ENTRY({name}_{dtype}, {t}, {v}, {rest})\n"
-    compiler = compilers.for_cpu(form if form in native.INSTRUCTION_SETS else "baseline")
+    compiler = cpu_compiler.for_cpu(form if form in native.INSTRUCTION_SETS else "baseline")
     addresses = compiler.load(compiler.compile(text), ["_".join(key) for key in keys])
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int, ctypes.c_bool)
     return dict(zip(keys, map(signature, addresses), strict=True))
@@ -218,5 +219,5 @@ def test_nvrtc_compiles_every_function():
         f'extern "C" __global__ void all_{t}({t} x, {t} y, {t}* to) {{ *to = {calls}; }}\n'
         for t in TYPES.values()
     )
-    cubin = compilers.Nvrtc(90).compile(text)
+    cubin = Nvrtc(90).compile(text)
     assert all(f"all_{t}\0".encode() in cubin for t in TYPES.values())

@@ -14,7 +14,7 @@ from probes import assert_trees_close, kernels_in
 from processes import run_code
 
 from jaxops15 import pair_reduce
-from jaxops15._jit import compilers
+from jaxops15._jit import cpu_compiler
 
 
 def two_values(a, b):
@@ -188,7 +188,7 @@ def test_a_new_value_compiles_nothing(rng, monkeypatch):
 
     traced = jax.jit(lambda width: pair_reduce(smoothed(width), x, y))
     traced(3.0), pair_reduce(smoothed(3.0), x, y)
-    monkeypatch.delattr(compilers.SystemCompiler, "compile")
+    monkeypatch.delattr(cpu_compiler.SystemCompiler, "compile")
     assert_trees_close(traced(0.7), dense(smoothed(0.7), x, y))
     assert_trees_close(pair_reduce(smoothed(0.7), x[:5], y), dense(smoothed(0.7), x[:5], y))
 

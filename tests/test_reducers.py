@@ -8,7 +8,7 @@ import scipy.special
 from processes import ROOT
 
 from jaxops15._jit import cache
-from jaxops15._jit.compilers import for_cpu
+from jaxops15._jit.cpu_compiler import for_cpu
 
 LANES, CHUNK_ROWS, CHUNKS = 4, 5, 12
 

@@ -9,8 +9,8 @@ std::optional<Problem> formula_problem(const FormulaCode& code, const Call& call
   using enum Reader::Type;
   using enum FormulaReducer;
   const bool has_shifts = code.within && code.reducer == kSmallest;
-  Reader read(call, 4 + code.within * kSpaceOperands, code.reducer == kStore ? 1 : 2 + has_shifts,
-              false);
+  const size_t results = code.reducer == kStore ? 1 : 2 + (has_shifts || code.deposited);
+  Reader read(call, 4 + code.within * kSpaceOperands, results, false);
   FormulaProblem problem{};
   problem.code = code;
   problem.compute = call.results[0].buffer.dtype;
@@ -23,13 +23,12 @@ std::optional<Problem> formula_problem(const FormulaCode& code, const Call& call
   problem.x = read.operand(0, "na", kWord);
   problem.y = read.operand(1, "mb", kWord);
   problem.parameters = read.operand(2, "1p", kWord);
-  if (code.pairs) problem.pairs = read.operand(3, "qmn", kWord);
-  problem.n = read.size('n'), problem.m = read.size('m');
-  if (code.within) {
-    problem.space = read_space(read, 4);
-    problem.d = problem.space->d;
-    problem.metric = {DistancesOf<float>::index_of<Euclidean<float>>(), 0, {2, problem.d}};
+  if (code.pairs) {
+    const bool are_reals = is_floating(call.operands[3].buffer.dtype);
+    problem.pairs = read.operand(3, "qmn", are_reals ? kCompute : kWord);
   }
+  problem.n = read.size('n'), problem.m = read.size('m');
+  if (code.within) problem.space = read_euclidean_space(read, 4, problem);
 
   if (code.reducer == kStore) {
     problem.result = read.result(0, "mn", kCompute);
@@ -56,6 +55,12 @@ std::optional<Problem> formula_problem(const FormulaCode& code, const Call& call
     return call.results[i].shape.first(call.results[i].shape.size() - 2);
   };
   check(std::ranges::equal(batch_of(0), batch_of(1)), "the results must have one batch shape");
+  if (code.deposited) {
+    read.size('e') = code.deposited;
+    problem.deposits = read.total(2, "e", kCompute);
+    problem.deposits_size = element_count(call.results[2].shape);
+    check(element_count(call.results[0].shape) > 0, "deposits need some rows");
+  }
   return read.finish(problem, code.reducer == kSum && !code.within);
 }
 

@@ -3,8 +3,9 @@
 // An attribute names arrays by letters: x, y, s for the scales, b for the log-weights, v for the
 // values, w for the features' weights, and g for a cotangent. An array that a call does not need,
 // such as a logsumexp's values, still has its place among the operands, and may have any shape.
+#include "targets/kernel_sums.h"
+
 #include "common/check.h"
-#include "targets/reader.h"
 #include "targets/targets.h"
 
 namespace jaxops {
@@ -17,17 +18,6 @@ bool is_in_kernel_sums(size_t distance) {
   DistancesOf<float>::visit(
       distance, [&]<class Metric>(std::type_identity<Metric>) { found = kInKernelSums<Metric>; });
   return found;
-}
-
-// Comes after the rows.
-void read_formula(const Call& call, const Reader& read, KernelProblem& problem) {
-  constexpr Profile<double> kProfiles[] = {{0, 0}, {1, 0}, {1, 1.0 / 3}};
-  read.distance(problem, is_in_kernel_sums);
-  read.slope(problem);
-  problem.profile = kProfiles[choice(call, "kernel", {"exp", "matern32", "matern52"})];
-  problem.profile.smooth =
-      !problem.profile.is_flat() && call.attributes.text("metric") == "euclidean";
-  problem.reduction = Reduction(choice(call, "reduction", {"logsumexp", "sum", "mean"}));
 }
 
 // (x, y, scales, log-weights, excluded), from operand `first` on.
@@ -78,21 +68,6 @@ KernelTangents read_tangents(Reader& read, size_t first, std::string_view moving
   return tangents;
 }
 
-// Reads the cotangent and the result, which has the parts `wrt`.
-void read_gradient(Reader& read, size_t cotangent, bool of_x, std::string_view wrt,
-                   KernelGradientProblem& problem) {
-  problem.cotangent = read.operand(cotangent, "nc", kCompute);
-  problem.channels = read.size('c');
-  problem.of_x = of_x;
-  problem.features = has(wrt, 'x') || has(wrt, 'y'), problem.of_weights = has(wrt, 'w');
-  problem.scalar = has(wrt, 's') || has(wrt, 'b'), problem.of_values = has(wrt, 'v');
-  check(!problem.of_weights || (problem.weights && !problem.features),
-        "the weights' gradient needs weights, and a call of its own");
-  check(!problem.of_values || problem.has_values(), "a logsumexp has no values");
-  read.size('r') = problem.columns();
-  problem.result = read.result(0, of_x ? "nr" : "mr", kCompute);
-}
-
 std::optional<Problem> gradient(const Call& call, bool of_x) {
   Reader read(call, 9, 1, true);
   KernelGradientProblem problem{};
@@ -118,37 +93,30 @@ std::optional<Problem> curvature(const Call& call, bool of_x) {
   return read.finish(problem, true);
 }
 
-// In the first version, a row of x (n, e) ends in its scale, and one of y (m, f) in its log-weight
-// and then its values.
-void read_packed_pairs(const Call& call, Reader& read, size_t first, KernelProblem& problem) {
-  const Shape x = call.operands[first].shape;
-  check(x.empty() || x.back() > 0, "rows of x must end in their scale");
-  if (!x.empty()) read.size('d') = x.back() - 1;
-  read.rows(problem, first, "ne", "mf", kCompute);
-  read_formula(call, read, problem);
-  const int64_t values = read.size('f') - read.size('e');
-  check(problem.has_values() ? values > 0 : values == 0,
-        "rows of y must end in their log-weight and, unless this is a logsumexp, some values");
-  problem.channels = read.size('c') = std::max<int64_t>(values, 1);
-  const auto from_column = [](Operand rows, int64_t column) {
-    return Operand{rows.first + column, rows.stride, rows.slot};
-  };
-  problem.scales = from_column(problem.x, problem.d);
-  problem.log_weights = from_column(problem.y, problem.d);
-  if (values) problem.values = from_column(problem.y, problem.d + 1);
+}  // namespace
+
+void read_formula(const Call& call, const Reader& read, KernelProblem& problem) {
+  constexpr Profile<double> kProfiles[] = {{0, 0}, {1, 0}, {1, 1.0 / 3}};
+  read.distance(problem, is_in_kernel_sums);
+  read.slope(problem);
+  problem.profile = kProfiles[choice(call, "kernel", {"exp", "matern32", "matern52"})];
+  problem.profile.smooth =
+      !problem.profile.is_flat() && call.attributes.text("metric") == "euclidean";
+  problem.reduction = Reduction(choice(call, "reduction", {"logsumexp", "sum", "mean"}));
 }
 
-std::optional<Problem> packed_gradient(const Call& call, bool of_x, std::string_view wrt) {
-  Reader read(call, 5, 1, true);
-  if (wrt == "w") call.expect(6);
-  KernelGradientProblem problem{};
-  read_packed_pairs(call, read, 1, problem);
-  const Operand sums = read.operand(3, "nc", kCompute);
-  if (problem.reduction == Reduction::kMean) problem.sums = sums;
-  problem.totals = read.operand(4, "n2", kCompute);
-  if (!of_x && !problem.has_values()) wrt.remove_suffix(1);
-  read_gradient(read, 0, of_x, wrt, problem);
-  return read.finish(problem, true);
+void read_gradient(Reader& read, size_t cotangent, bool of_x, std::string_view wrt,
+                   KernelGradientProblem& problem) {
+  problem.cotangent = read.operand(cotangent, "nc", kCompute);
+  problem.channels = read.size('c');
+  problem.of_x = of_x;
+  problem.features = has(wrt, 'x') || has(wrt, 'y'), problem.of_weights = has(wrt, 'w');
+  problem.scalar = has(wrt, 's') || has(wrt, 'b'), problem.of_values = has(wrt, 'v');
+  check(!problem.of_weights || (problem.weights && !problem.features),
+        "the weights' gradient needs weights, and a call of its own");
+  check(!problem.of_values || problem.has_values(), "a logsumexp has no values");
+  read.size('r') = problem.columns();
+  problem.result = read.result(0, of_x ? "nr" : "mr", kCompute);
 }
 
 std::optional<Problem> finish_sum(Reader& read, KernelSumProblem& problem) {
@@ -158,8 +126,6 @@ std::optional<Problem> finish_sum(Reader& read, KernelSumProblem& problem) {
   check(problem.channels > 0, "expected some values");
   return read.finish(problem);
 }
-
-}  // namespace
 
 std::optional<Problem> kernel_sum(const Call& call) {
   Reader read(call, 6, 2, true);
@@ -193,18 +159,5 @@ std::optional<Problem> kernel_sum_jvp(const Call& call) {
 
 std::optional<Problem> kernel_sum_hvp_x(const Call& call) { return curvature(call, true); }
 std::optional<Problem> kernel_sum_hvp_y(const Call& call) { return curvature(call, false); }
-
-std::optional<Problem> kernel_sum_v1(const Call& call) {
-  Reader read(call, 2, 2, true);
-  KernelSumProblem problem{};
-  read_packed_pairs(call, read, 0, problem);
-  return finish_sum(read, problem);
-}
-
-std::optional<Problem> kernel_sum_vjp_x_v1(const Call& c) { return packed_gradient(c, true, "xs"); }
-std::optional<Problem> kernel_sum_vjp_y_v1(const Call& c) {
-  return packed_gradient(c, false, "ybv");
-}
-std::optional<Problem> kernel_sum_vjp_w_v1(const Call& c) { return packed_gradient(c, true, "w"); }
 
 }  // namespace jaxops

@@ -53,6 +53,11 @@ Operand Reader::result(size_t index, std::string_view core, Type type) {
   return read(call_.results[index], core, type);
 }
 
+Operand Reader::total(size_t index, std::string_view core, Type type) {
+  is_total_[slots_] = true;
+  return result(index, core, type);
+}
+
 Operand Reader::read(const Array& array, std::string_view core, Type type) {
   check(array.shape.size() >= core.size(), "expected ", core.size() > 1 ? "matrices" : "vectors",
         ", got shape ", array.shape);
@@ -96,6 +101,7 @@ void Reader::rows(PairProblem& problem, size_t first, std::string_view x_core,
   problem.y = operand(first + 1, y_core, words_ ? kWord : type);
   if (weighted_) problem.weights = operand(call_.operands.size() - 1, "1d", kCompute);
   problem.compute = compute_;
+  problem.by_differences = call_.attributes.has("by_differences");
   problem.n = size(x_core[0]), problem.m = size(y_core[0]), problem.d = size('d');
   problem.metric.options = {call_.attributes.number("p"), problem.d};
 }
@@ -134,7 +140,7 @@ Axes Reader::batches(bool may_sum) const {
   for (int slot = 0; slot < slots_; ++slot) {
     if (!is_result_[slot]) continue;
     check_spanned(std::span(of_operands).first(slots_), shapes[slot]);
-    for (size_t i = 0; !may_sum && i < axes.size(); ++i) {
+    for (size_t i = 0; !may_sum && !is_total_[slot] && i < axes.size(); ++i) {
       check(shapes[slot][i] == axes[i].size, "dimension ", i, " of each result must be ",
             axes[i].size);
     }

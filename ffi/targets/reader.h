@@ -22,6 +22,8 @@ class Reader {
 
   Operand operand(size_t index, std::string_view core, Type type);
   Operand result(size_t index, std::string_view core, Type type);
+  // A result that may lack any of the batch dimensions, whatever the others do.
+  Operand total(size_t index, std::string_view core, Type type);
   // The first result's dtype settles this, unless it is set.
   DType& compute() { return compute_; }
   int64_t& size(char letter) { return sizes_[letter]; }
@@ -56,7 +58,7 @@ class Reader {
   // By slot.
   std::array<Shape, kMostSlots> batch_shapes_;
   std::array<int64_t, kMostSlots> units_{};
-  std::array<bool, kMostSlots> is_result_{};
+  std::array<bool, kMostSlots> is_result_{}, is_total_{};
   int slots_ = 1;
 };
 

@@ -11,8 +11,6 @@ namespace {
 
 using enum Reader::Type;
 
-constexpr size_t kWraps = 2;  // Operands: the queries' and the points'.
-
 // `array` is Reader::operand or Reader::result.
 TreeArrays read_tree(Reader& read, auto array, size_t first) {
   const Operand rows = (read.*array)(first, "md", kCompute);
@@ -57,7 +55,9 @@ size_t operand_count(const Call& call, size_t without_box, size_t of_box) {
   return without_box + of_box * (call.operands.size() > without_box);
 }
 
-std::optional<Problem> neighbours(const Call& call, size_t of_box) {
+}  // namespace
+
+std::optional<Problem> read_neighbours(const Call& call, size_t of_box) {
   Reader read(call, operand_count(call, kSpaceOperands + 1, of_box), 4, false);
   SearchProblem problem =
       read_search(read, call, Search(choice(call, "search", {"nearest", "within"})));
@@ -70,7 +70,7 @@ std::optional<Problem> neighbours(const Call& call, size_t of_box) {
   return read.finish(problem, false, 3);
 }
 
-std::optional<Problem> pairs(const Call& call, size_t of_box) {
+std::optional<Problem> read_pairs(const Call& call, size_t of_box) {
   Reader read(call, operand_count(call, kSpaceOperands + 2, of_box), 3, false);
   SearchProblem problem = read_search(read, call, Search::kPairs);
   problem.result = problem.sources = read.result(0, "k", kIndex);
@@ -79,8 +79,6 @@ std::optional<Problem> pairs(const Call& call, size_t of_box) {
   problem.k = read.size('k');
   return read.finish(problem);
 }
-
-}  // namespace
 
 Space read_space(Reader& read, size_t first) {
   Space space;
@@ -91,6 +89,13 @@ Space read_space(Reader& read, size_t first) {
   space.reaches = read.operand(first + 3, "d", kInt32);
   space.tree = read_tree(read, &Reader::operand, first + 4);
   space.d = read.size('d');
+  return space;
+}
+
+Space read_euclidean_space(Reader& read, size_t first, PairProblem& problem) {
+  const Space space = read_space(read, first);
+  problem.n = read.size('n'), problem.m = read.size('m'), problem.d = space.d;
+  problem.metric = {DistancesOf<float>::index_of<Euclidean<float>>(), 0, {2, problem.d}};
   return space;
 }
 
@@ -129,9 +134,9 @@ std::optional<Problem> reduce_basis(const Call& call) {
   return std::nullopt;
 }
 
-std::optional<Problem> tree_neighbours_v1(const Call& call) { return neighbours(call, kWraps); }
-std::optional<Problem> tree_pairs_v1(const Call& call) { return pairs(call, kWraps); }
-std::optional<Problem> tree_neighbours(const Call& call) { return neighbours(call, kWraps + 1); }
-std::optional<Problem> tree_pairs(const Call& call) { return pairs(call, kWraps + 1); }
+std::optional<Problem> tree_neighbours(const Call& call) {
+  return read_neighbours(call, kWraps + 1);
+}
+std::optional<Problem> tree_pairs(const Call& call) { return read_pairs(call, kWraps + 1); }
 
 }  // namespace jaxops

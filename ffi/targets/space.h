@@ -9,4 +9,13 @@ namespace jaxops {
 inline constexpr int kSpaceOperands = 8;
 Space read_space(Reader& read, size_t first);
 
+// The same, and it gives the problem its sizes and the Euclidean metric.
+Space read_euclidean_space(Reader& read, size_t first, PairProblem& problem);
+
+inline constexpr size_t kWraps = 2;  // Operands: the queries' and the points'.
+
+// A search, which in a box has so many operands more.
+std::optional<Problem> read_neighbours(const Call& call, size_t of_box);
+std::optional<Problem> read_pairs(const Call& call, size_t of_box);
+
 }  // namespace jaxops

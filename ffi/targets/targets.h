@@ -15,11 +15,14 @@ using Adapter = std::optional<Problem>(const Call& call);
 
 Adapter cdist, pdist, paired, knn, to_square, to_condensed;
 Adapter cdist_vjp_x1, cdist_vjp_x2, cdist_jvp_x1, cdist_jvp_x2;
-Adapter kernel_sum_v1, kernel_sum_vjp_x_v1, kernel_sum_vjp_y_v1, kernel_sum_vjp_w_v1;
 Adapter kernel_sum, kernel_sum_vjp_x, kernel_sum_vjp_y, kernel_sum_vjp_v;
 Adapter tree, tree_neighbours, tree_pairs, capacity, select_ranks, searchsorted;
-Adapter tree_neighbours_v1, tree_pairs_v1, reduce_basis;
+Adapter tree_stretch, block_sum, block_logsumexp, block_smallest, reduce_basis;
 Adapter kernel_sum_jvp, kernel_sum_hvp_x, kernel_sum_hvp_y;
+
+// Only saved programs call these, which are in released/.
+Adapter kernel_sum_v1, kernel_sum_vjp_x_v1, kernel_sum_vjp_y_v1, kernel_sum_vjp_w_v1;
+Adapter tree_neighbours_v1, tree_pairs_v1;
 
 // A name without a version is the first.
 struct PairTarget {
@@ -48,6 +51,10 @@ inline constexpr PairTarget kPairTargets[] = {{"cdist", cdist},
                                               {"tree_pairs", tree_pairs_v1},
                                               {"tree_neighbours_v2", tree_neighbours},
                                               {"tree_pairs_v2", tree_pairs},
+                                              {"tree_stretch", tree_stretch},
+                                              {"block_sum", block_sum},
+                                              {"block_logsumexp", block_logsumexp},
+                                              {"block_smallest", block_smallest},
                                               {"capacity", capacity}};
 inline constexpr PairTarget kCpuPairTargets[] = {
     {"kernel_sum_jvp", kernel_sum_jvp},     {"kernel_sum_hvp_x", kernel_sum_hvp_x},

@@ -27,7 +27,7 @@ def per_block(
     """Calls `bind` on operands of shape (*blocks, 1, *rest), and undoes that on its results."""
     blocks = block_counts(signature, operands, call, devices)
     rank = len(blocks)
-    summed = tuple(b for b, label in enumerate(blocks) if signature.is_summed(label, call))
+    types = signature.result_types(operands, call)
 
     def cut(a: Array, labels: Labels) -> Array:
         shape, order = _layout(blocks, labels, a.shape)
@@ -36,14 +36,15 @@ def per_block(
 
     def join(a: Array, wanted: Result) -> Array:
         _, order = _layout(blocks, wanted.labels, wanted.shape)
+        summed = [b for b, label in enumerate(blocks) if wanted.sums_over(label)]
         a = a.sum(summed, a.dtype, keepdims=True).astype(wanted.dtype)
         return a.transpose(np.argsort(order)).reshape(wanted.shape)
 
-    local = call.unrounded() if summed else call
+    local = call.unrounded() if any(map(types[0].sums_over, blocks)) else call
     local = local.but(sum_axes=tuple(rank + 1 + i for i in call.sum_axes))
     pieces = map(cut, operands, signature.operand_labels(operands))
     results = jax.tree.leaves(bind(*pieces, call=local, block_rank=rank))
-    return signature.pack(map(join, results, signature.result_types(operands, call)))
+    return signature.pack(map(join, results, types))
 
 
 def block_counts(

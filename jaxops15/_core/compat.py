@@ -17,7 +17,7 @@ Primitive = core.Primitive
 backends = backend.backends
 Literal = core.Literal
 Var = core.Var
-subjaxprs = core.subjaxprs
+jaxprs_in_params = core.jaxprs_in_params
 JAXPRS = core.Jaxpr, core.ClosedJaxpr
 Zero = ad.Zero
 is_undefined_primal = ad.is_undefined_primal
@@ -75,6 +75,33 @@ def opened(function: Any) -> tuple[Any, Sequence[Any]]:
 
 def evaluate(jaxpr: Any, constants: Sequence[Any], *arguments: Any) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
+
+
+def inlined(function: Any, macros: Mapping[str, Rule] | None = None) -> Rule:
+    """A closed jaxpr as a function, without `jit` around any of its parts.
+
+    `macros[name](equation, *operands)` gives the results of the equations of some primitives.
+    """
+    jaxpr, constants = opened(function)
+
+    def replaced(equation: Any) -> Any:
+        if (name := equation.primitive.name) == "jit":
+            rule = inlined(equation.params["jaxpr"], macros)
+        elif macros and name in macros:
+            rule = functools.partial(macros[name], equation)
+        else:
+            return equation
+        return equation.replace(primitive=Macro(name, rule), params={})
+
+    whole = rewritten(jaxpr, eqns=[*map(replaced, jaxpr.eqns)])
+    return functools.partial(evaluate, whole, constants)
+
+
+def equations_in(jaxpr: Any) -> Iterator[Any]:
+    """At any depth."""
+    yield from jaxpr.eqns
+    for inner in core.subjaxprs(jaxpr):
+        yield from equations_in(inner)
 
 
 def inputs_of(jaxpr: Any) -> list[Any]:
@@ -218,8 +245,12 @@ def custom_call(
     scratch_shape: tuple[Any, ...] | None,
     block_rank: int,
     background: bool,
+    in_place: int,
 ) -> list[Any]:
-    """XLA may split its first `block_rank` dimensions. Scratch is a further result, of bytes."""
+    """XLA may split its first `block_rank` dimensions. Scratch is a further result, of bytes.
+
+    The first `in_place` results share their operands' memory.
+    """
     count = len(ctx.avals_out)
     if background:
         # XLA's CPU client runs a program of under 1000 flops on the calling thread, where Python
@@ -233,7 +264,8 @@ def custom_call(
     if scratch_shape is not None:
         ctx = ctx.replace(avals_out=[*ctx.avals_out, jax.core.ShapedArray(scratch_shape, "uint8")])
     extra = _aligned(ctx.avals_in, ctx.avals_out, block_rank) if block_rank else {}
-    lower = jax.ffi.ffi_lowering(target, extra_attributes=extra)
+    aliases = {i: i for i in range(in_place)} or None
+    lower = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases, extra_attributes=extra)
     return list(lower(ctx, *operands, **attributes))[:count]
 
 
@@ -269,8 +301,7 @@ _ABORT_COMBINERS = {"scan", "while", "sort", "top_k", "cumsum", "scatter", "chol
 
 
 def fits_combiner(jaxpr: Any) -> bool:
-    names = {equation.primitive.name for equation in jaxpr.eqns}
-    return not names & _ABORT_COMBINERS and all(map(fits_combiner, core.subjaxprs(jaxpr)))
+    return _ABORT_COMBINERS.isdisjoint(e.primitive.name for e in equations_in(jaxpr))
 
 
 def combiner_of(ctx: Any, primitive: Primitive) -> Any:

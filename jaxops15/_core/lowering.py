@@ -119,7 +119,8 @@ def lower_native(
         return compat.inline(ctx, folded, operands, call.needs_x64)
     on_one_cpu = not (scratch or block_rank or compat.is_for_export(ctx))
     background = on_one_cpu and math.prod(signature.sizes(types).values()) >= _LEAST_BACKGROUND_WORK
-    return _custom_call(target, scratch, ctx, operands, call, block_rank or 0, background)
+    options = block_rank or 0, background, signature.in_place
+    return _custom_call(target, scratch, ctx, operands, call, *options)
 
 
 def _shard_counts(signature: Signature, types: Sequence[Any], call: Call) -> list[int]:
@@ -158,6 +159,7 @@ def _custom_call(
     call: Call,
     block_rank: int,
     background: bool,
+    in_place: int,
 ) -> Any:
     scratch_shape = None
     if scratch:  # An extra result, so that XLA plans its memory. Each block brings its own.
@@ -168,5 +170,5 @@ def _custom_call(
         scratch_shape = (*compat.result_types(ctx)[0].shape[:block_rank], scratch(one_block, call))
     attributes = {k: _ATTRIBUTE_TYPES.get(type(v), type(v))(v) for k, v in call.attributes}
     return compat.custom_call(
-        ctx, target, operands, attributes, scratch_shape, block_rank, background
+        ctx, target, operands, attributes, scratch_shape, block_rank, background, in_place
     )

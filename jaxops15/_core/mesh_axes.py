@@ -40,16 +40,16 @@ def per_shard(
 
     mesh, split = _mesh(types), _split(signature, types)
     specs = _specs(split, signature, types)
-    summed = tuple(name for i in split if signature.is_summed(i, call) for name in split[i])
+    results = signature.result_types(types, call)
+    summed = [tuple(name for i in split if r.sums_over(i) for name in split[i]) for r in results]
 
     def local(*shards: Array) -> Any:
-        if not summed:
+        if not any(summed):
             return function(*vary_alike(shards), call=call)
-        partial = function(*vary_alike(shards), call=call.unrounded())
-        totals = zip(jax.lax.psum(jax.tree.leaves(partial), summed), results, strict=True)
+        partial = jax.tree.leaves(function(*vary_alike(shards), call=call.unrounded()))
+        totals = zip(map(jax.lax.psum, partial, summed), results, strict=True)
         return signature.pack(total.astype(wanted.dtype) for total, wanted in totals)
 
-    results = signature.result_types(types, call)
     return jax.shard_map(
         local,
         mesh=mesh,

@@ -19,6 +19,10 @@ class Result(NamedTuple):
     shape: tuple[Any, ...]  # Under jax.export, a size may be symbolic.
     dtype: np.dtype
 
+    def sums_over(self, label: Label) -> bool:
+        """Whether the results for several parts of a dimension add up, rather than line up."""
+        return label not in self.labels or self.shape[self.labels.index(label)] == 1
+
 
 class Fold(NamedTuple):
     """A core dimension that can take in a batch, if only the operands that have it have the batch.
@@ -93,6 +97,8 @@ class Signature:
         int32: The positions of results that have that type.
         derived: From the other sizes and the attributes, by name, to more sizes.
         folds: Where a batch may go, the most useful first; see folding.py.
+        in_place: How many of the first results overwrite the first operands. It is for the state of
+            a loop alone, since XLA copies such an operand if it is needed afterwards.
     """
 
     def __init__(
@@ -103,12 +109,14 @@ class Signature:
         derived: Callable[[dict], dict] = dict,
         folds: Sequence[Fold] = (),
         int32: tuple[int, ...] = (),
+        in_place: int = 0,
     ) -> None:
         self.operands, self.results = (side.split(",") for side in text.split("->"))
         self.splittable = splittable
         self.indices, self.int32 = indices, int32
         self.derived = derived
         self.folds = folds
+        self.in_place = in_place
 
     def batch_rank(self, operands: Sequence[Any]) -> int:
         return np.ndim(operands[0]) - len(self.operands[0])
@@ -136,12 +144,6 @@ class Signature:
             dtype = np.dtype(np.int32) if i in self.int32 else dtype
             results.append(Result(labels, tuple(sizes[label] for label in labels), dtype))
         return results
-
-    def is_summed(self, label: Label, call: Call) -> bool:
-        """Whether results for parts of a splittable dimension add up, rather than line up."""
-        if isinstance(label, int):
-            return label in call.sum_axes
-        return label not in "".join(self.results)
 
     def pack(self, results: Iterable[Any]) -> Any:
         """As kernels return them: a lone result as it is, and several in a list."""

@@ -1,10 +1,12 @@
 """Gets a user's kernel into a native module."""
 
+import functools
+
 from jaxops15._core import native
 from jaxops15._custom.definition import DEFINITIONS
 from jaxops15._custom.program import Program
 from jaxops15._jit import cache, compilers
-from jaxops15._jit.backends import PROVIDERS, Backend, cache_key
+from jaxops15._jit.backends import BACKENDS, Backend, as_provider, cache_key
 
 TARGET = native.target(native.CUSTOM)
 
@@ -56,4 +58,9 @@ def _provide(
     add(backend, Program(DEFINITIONS[digest], order, float64), capability)
 
 
-PROVIDERS["set_custom_provider"] = _provide
+def serve_saved_programs(backend: Backend) -> None:
+    backend.module.set_custom_provider(as_provider(functools.partial(_provide, backend)))
+
+
+for _backend in BACKENDS.values():
+    serve_saved_programs(_backend)

@@ -1,6 +1,6 @@
 """Gets code into a native module: from memory, from the disk or from a compiler."""
 
-import functools
+import hashlib
 import importlib
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -9,11 +9,9 @@ from types import ModuleType
 import jax
 
 from jaxops15._core import native
-from jaxops15._jit import compilers
-
-# By the name of a module's function that sets it. `provider(backend, *call)` serves a program that
-# was lowered elsewhere, and raises what XLA is to raise.
-PROVIDERS: dict[str, Callable[..., None]] = {}
+from jaxops15._jit import cache, compilers, source, steps
+from jaxops15._jit.cpu_compiler import for_cpu
+from jaxops15._jit.nvrtc import Nvrtc
 
 
 class Backend:
@@ -39,8 +37,7 @@ class Backend:
         self.capabilities, self._compiler = capabilities, compiler
         self._loaded: dict[tuple, list[int]] = {}
         self._lock = threading.Lock()
-        for setter in ("set_custom_provider", "set_formula_provider"):
-            getattr(module, setter)(functools.partial(self._provide, setter))
+        module.set_formula_provider(as_provider(self._add_saved_formula))
 
     def handles(
         self,
@@ -57,16 +54,58 @@ class Backend:
                 self._loaded[variant] = compiler.load(build(compiler), symbols)
             return self._loaded[variant]
 
-    def _provide(self, setter: str, *call: object) -> str:
+    def add_formula(self, program: steps.Program, capability: int, digest: str = "") -> None:
+        """Gives the handler a program's code. A saved program brings its own digest."""
+        (text, scratch), digest = source.write(program, self.platform), digest or program.digest
+
+        def build(compiler: compilers.Compiler) -> bytes:
+            try:
+                return cache.cached(cache_key(text, compiler), lambda: (compiler.compile(text), {}))
+            except compilers.Rejected as log:
+                raise RuntimeError(f"{compiler.name} failed on a formula's code:\n{log}") from None
+
+        (entry,) = self.handles(digest, capability, build, ["jaxops15_entry"])
+        columns = dict(zip(steps.INPUTS, program.columns, strict=True))
+        self.module.add_formula(
+            digest=digest,
+            capability=capability,
+            entry=entry,
+            reducer=steps.REDUCERS.index(program.reducer),
+            float64=program.float64,
+            within=program.within,
+            own=columns["own"],
+            other=columns["other"],
+            parameters=columns["parameter"] + program.table,
+            pairs=columns["pair"],
+            reals=program.sums[0],
+            integers=program.sums[1],
+            deposited=program.deposited,
+            scratch=scratch,
+            instructions=program.cost,
+        )
+
+    def _add_saved_formula(self, digest: str, text: bytes, capability: int) -> None:
+        program = steps.parse(text)
+        if digest != hashlib.sha256(text).hexdigest():
+            raise ValueError("the steps of a saved formula do not have the digest that it names")
+        self.add_formula(program, capability, digest)
+
+
+def as_provider(add: Callable[..., None]) -> Callable[..., str]:
+    """For a module to call if a program was lowered elsewhere. It returns what XLA is to raise."""
+
+    def provide(*call: object) -> str:
         try:
-            PROVIDERS[setter](self, *call)
+            add(*call)
         except (ValueError, RuntimeError, OSError) as error:
             return str(error)
         return ""
 
+    return provide
 
-def cache_key(source: object, compiler: compilers.Compiler) -> list:
-    return [source, native.cpu.version, compilers.headers_digest(), compiler.identity]
+
+def cache_key(text: object, compiler: compilers.Compiler) -> list:
+    return [text, native.cpu.version, compilers.headers_digest(), compiler.identity]
 
 
 def _gpu_capabilities() -> set[int]:
@@ -78,10 +117,8 @@ def _gpu_capabilities() -> set[int]:
 
 
 BACKENDS = {
-    "cpu": Backend(
-        native.cpu, "cpu", lambda _: compilers.for_cpu(native.instruction_set), lambda: [0]
-    )
+    "cpu": Backend(native.cpu, "cpu", lambda _: for_cpu(native.instruction_set), lambda: [0])
 }
 if not native.CUDA_ABSENT_REASON:
     _cuda = importlib.import_module("jaxops15._cuda")
-    BACKENDS["cuda"] = Backend(_cuda, "cuda", compilers.Nvrtc, _gpu_capabilities)
+    BACKENDS["cuda"] = Backend(_cuda, "cuda", Nvrtc, _gpu_capabilities)

@@ -16,6 +16,10 @@ class Unsupported(Exception):
     """Says what cannot be compiled, as the end of a sentence."""
 
 
+class TooLarge(Unsupported):
+    """Nothing is wrong with it, but it is work for XLA."""
+
+
 # Indices and masks are often known, and then cost nothing.
 _FOLDED: dict[str, Callable[..., Any]] = {
     "plus": operator.add,
@@ -56,6 +60,8 @@ class Builder:
         self.wrapped = False  # Whether an integer among them was too large for a lane.
         self.real, self._word = np.finfo(f"float{self.bits}"), np.dtype(f"uint{self.bits}")
         self._numbers: dict[steps.Step, int] = {}
+        self.tables: dict[Any, int] = {}  # Where each begins, of those that are looked up.
+        self._table_words = 0
 
     def step(self, name: str, *operands: int) -> int:
         if (
@@ -66,7 +72,7 @@ class Builder:
         key = name, *(sorted(operands) if name in _COMMUTATIVE else operands)
         if (number := self._numbers.setdefault(key, len(self.steps))) == len(self.steps):
             if number == steps.MOST_STEPS:
-                raise Unsupported(f"it has more than {number} steps")
+                raise TooLarge(f"it has more than {number} steps")
             self.steps.append(key)
         return number
 
@@ -91,6 +97,14 @@ class Builder:
             number, value = self.step("truth", int(bool(value))), bool(value)
         self.known[number] = value
         return number
+
+    def start_of(self, table: Any, size: int) -> int:
+        if table not in self.tables:
+            self.tables[table] = self._table_words
+            self._table_words += size
+        if self._table_words >= steps.MOST_TABLE:
+            raise TooLarge(f"its tables have {self._table_words} elements")
+        return self.tables[table]
 
     def total(self, terms: Sequence[int]) -> int:
         """A sum of reals, by a tree. Only here is a product fused, since any order would do."""
@@ -140,12 +154,19 @@ class Builder:
         return None
 
     def finish(
-        self, reducer: str, keep: int, silent: int, reals: Sequence[int], integers: Sequence[int]
+        self,
+        reducer: str,
+        keep: int,
+        silent: int,
+        reals: Sequence[int],
+        integers: Sequence[int],
+        deposits: int,
+        deposited: int,
     ) -> tuple[steps.Program, dict[str, list[int]], np.ndarray]:
         """The program without its dead steps; the columns of each input that it reads, which it
         numbers afresh; and the words that follow the parameters."""
-        if len(reals) + len(integers) > steps.MOST_VALUES:
-            raise Unsupported(f"it has more than {steps.MOST_VALUES} values per pair")
+        if len(reals) + len(integers) > steps.MOST_VALUES or deposited >= steps.MOST_TABLE:
+            raise TooLarge(f"it has more than {steps.MOST_VALUES} values per pair")
         live = {keep, silent, *reals, *integers}
         for i in range(len(self.steps) - 1, -1, -1):
             if i in live:
@@ -170,7 +191,8 @@ class Builder:
                 listed.append((name, *([new[i] for i in operands_of(step)] or operands)))
         counts = tuple(len(read[k]) + len(pool) * (k == "parameter") for k in steps.INPUTS)
         values = (tuple(new[i] for i in numbers) for numbers in (reals, integers))
+        flags, tables = (new[keep], new[silent]), (self._table_words, deposits, deposited)
         program = steps.Program(
-            reducer, self.bits == 64, counts, tuple(listed), new[keep], new[silent], *values
+            reducer, self.bits == 64, counts, (*listed,), *flags, *values, *tables
         )
         return program, read, np.array(pool, self._word)

@@ -1,6 +1,7 @@
 """JAX's primitives that move elements. Where the places are known, they make no step at all.
 
-An index that is known only when the formula runs selects among all the places that it could mean.
+An index that is known only when the formula runs is looked up if the array is a Table. Otherwise it
+selects among all the places that it could mean.
 """
 
 import functools
@@ -10,9 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops15._jit import arithmetic, lanes, scalars
+from jaxops15._jit import arithmetic, lanes, scalars, tables
 from jaxops15._jit.builder import Builder
 from jaxops15._jit.rules import Rule, declined
+from jaxops15._jit.tables import Table
 
 _Mode = jax.lax.GatherScatterMode
 
@@ -54,18 +56,20 @@ def _iota(b: Builder, equation: Any, *, dtype: Any, dimension: int) -> np.ndarra
 
 
 def _window(
-    b: Builder, dtype: Any, a: np.ndarray, starts: Sequence[int], sizes: Sequence[int]
+    b: Builder, dtype: Any, a: np.ndarray | Table, starts: Sequence[int], sizes: Sequence[int]
 ) -> Any:
     """The slice from these starts, which are clamped."""
+    if isinstance(a, Table):
+        return a.window(b, starts, sizes)
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        windows = np.lib.stride_tricks.sliding_window_view(a, size, axis)
-        cases = np.moveaxis(windows, (axis, -1), (0, axis + 1))
+        slices = np.lib.stride_tricks.sliding_window_view(a, size, axis)
+        cases = np.moveaxis(slices, (axis, -1), (0, axis + 1))
         a = arithmetic.switch(b, dtype, start, cases)
     return a
 
 
 def _dynamic_slice(
-    b: Builder, equation: Any, a: np.ndarray, *starts: np.ndarray, slice_sizes: Any
+    b: Builder, equation: Any, a: np.ndarray | Table, *starts: np.ndarray, slice_sizes: Any
 ) -> Any:
     pairs = zip(equation.invars[1:], starts, strict=True)
     places = [lanes.as_index(b, v.aval.dtype, int(start)) for v, start in pairs]
@@ -84,9 +88,7 @@ def _updated(
     """With a window combined with `update`. Unless it `clamps`, one that overhangs is dropped."""
 
     def options(start: int, last: int) -> Iterator[tuple[int, int]]:
-        if clamps:
-            bounds = b.constant("i", 0), start, b.constant("i", last)
-            start = scalars.SCALAR["clamp"](b, np.int64, *bounds)
+        start = tables.clamped(b, start, last) if clamps else start
         places = [b.known[start]] if start in b.known else range(last + 1)
         return ((i, b.step("ieq", start, b.constant("i", i))) for i in places if 0 <= i <= last)
 
@@ -112,7 +114,7 @@ def _starts(
         yield position, [starts.get(i, b.constant("i", 0)) for i in range(rank)]
 
 
-def _drops(equation: Any, mode: Any) -> bool:
+def drops(equation: Any, mode: Any) -> bool:
     """Whether an index that is out of bounds is dropped, as XLA does it, and not clamped."""
     if mode not in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
         raise declined(equation, "mode")
@@ -124,7 +126,7 @@ def _drops(equation: Any, mode: Any) -> bool:
 def _gather(
     b: Builder,
     equation: Any,
-    a: np.ndarray,
+    a: np.ndarray | Table,
     indices: np.ndarray,
     *,
     dimension_numbers: Any,
@@ -135,7 +137,7 @@ def _gather(
     dtype, numbers, sizes = equation.outvars[0].aval.dtype, dimension_numbers, slice_sizes
     indices = b.map(functools.partial(lanes.as_index, b, equation.invars[1].aval.dtype), indices)
     result = np.empty(_shape(equation), np.int64)
-    windows = np.moveaxis(result, numbers.offset_dims, range(-len(numbers.offset_dims), 0))
+    by_position = np.moveaxis(result, numbers.offset_dims, range(-len(numbers.offset_dims), 0))
     maps = (
         numbers.start_index_map,
         numbers.operand_batching_dims,
@@ -143,7 +145,12 @@ def _gather(
     )
     for position, starts in _starts(b, a.ndim, indices, *maps):
         window = _window(b, dtype, a, starts, sizes)
-        if _drops(equation, mode):
+        if isinstance(window, Table):
+            is_all = window.view.size == result.size and not drops(equation, mode)
+            if is_all and (whole := window.viewed(lambda view: view.reshape(result.shape))):
+                return whole
+            window = window.elements(b)
+        if drops(equation, mode):
             inside = b.constant("t", True)
             for start, size, length in zip(starts, a.shape, sizes, strict=True):
                 ends = (b.constant("i", 0), start), (start, b.constant("i", size - length))
@@ -152,7 +159,7 @@ def _gather(
                 )
             fill = b.constant(scalars.kind_of(dtype), np.asarray(fill_value).astype(dtype))
             window = arithmetic.select(b, dtype, inside, window, fill)
-        windows[position] = window.reshape(windows.shape[len(position) :])
+        by_position[position] = window.reshape(by_position.shape[len(position) :])
     return result
 
 
@@ -167,20 +174,26 @@ def scatter(
     combine: Callable[[Any, Any], Any] | None,
 ) -> np.ndarray:
     """Without `combine(old, update)`, an update takes the old value's place."""
-    dtype, clamps = equation.outvars[0].aval.dtype, not _drops(equation, mode)
-    windows = np.moveaxis(
-        updates, numbers.update_window_dims, range(-len(numbers.update_window_dims), 0)
-    )
+    dtype, clamps = equation.outvars[0].aval.dtype, not drops(equation, mode)
+    for starts, update in windows(b, a.ndim, indices, updates, numbers):
+        a = _updated(b, dtype, a, starts, update, combine or _second, clamps)
+    return a
+
+
+def windows(
+    b: Builder, rank: int, indices: np.ndarray, updates: np.ndarray, numbers: Any
+) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Of a scatter: where each starts, and its updates with all the dimensions of the array."""
+    inner = numbers.update_window_dims
+    by_position = np.moveaxis(updates, inner, range(-len(inner), 0))
     dropped = *numbers.inserted_window_dims, *numbers.operand_batching_dims
     maps = (
         numbers.scatter_dims_to_operand_dims,
         numbers.operand_batching_dims,
         numbers.scatter_indices_batching_dims,
     )
-    for position, starts in _starts(b, a.ndim, indices, *maps):
-        update = np.expand_dims(windows[position], dropped)
-        a = _updated(b, dtype, a, starts, update, combine or _second, clamps)
-    return a
+    for position, starts in _starts(b, rank, indices, *maps):
+        yield starts, np.expand_dims(by_position[position], dropped)
 
 
 def _second(_: Any, update: Any) -> Any:

@@ -1,16 +1,18 @@
-"""Steps as C++, for src/custom/formula_cpu.h and formula_cuda.h, and that as a module's code."""
+"""Steps as C++, for src/custom/formula_cpu.h and formula_cuda.h."""
 
 import collections
-import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxops15._jit import backends, cache, compilers, steps
+from jaxops15._jit import steps
 from jaxops15._jit.steps import OPERATIONS, Program, operands_of
 
 # A statement per step is the fastest code, but compiling takes about a second per thousand
 # instructions. Beyond the first number, the CPU takes like steps in loops if that is shorter.
 _MOST_UNROLLED, _MOST_CODE = 1500, 8000
+# The driver reserves a thread's frame for all the threads that a GPU can hold, outside XLA's pool.
+MOST_FRAME_BYTES = 2048
 
 _TYPES = {"r": "Real", "i": "Integer", "t": "Truth"}
 
@@ -22,7 +24,8 @@ namespace jaxops::formula {{
 {tables}
 struct Formula {{
   static constexpr int kOwn = {own}, kOther = {other}, kReals = {reals}, kIntegers = {integers};
-  static constexpr int kCost = {cost};
+  static constexpr int kParameters = {parameters}, kTable = {table};
+  static constexpr int kDeposits = {deposits}, kDeposited = {deposited}, kCost = {cost};
   static constexpr bool kMasks = {masks}, kWithin = {within};
 
   template <class Lanes>
@@ -41,58 +44,59 @@ JAXOPS_EXPORT_{reducer}(jaxops::formula::Formula)
 """
 
 
-class TooLong(ValueError):
-    pass
+def instructions(program: Program, platform: str) -> float:
+    """For a vector of pairs, roughly. Infinite if it should not be compiled."""
+    varies = _varies(program)
+    writer = _writer(program, varies, platform)
+    is_large = platform == "cuda" and _frame_bytes(program, varies) > MOST_FRAME_BYTES
+    if writer.size > _MOST_CODE or is_large:
+        return math.inf
+    values = sum(program.sums) + OPERATIONS["lookup"].cost * program.deposits
+    return writer.slowness * (_cost_per_pair(program, varies) + values)
 
 
-def add(backend: backends.Backend, program: Program, capability: int) -> None:
-    """Gives the back end's handler a program's code."""
-    text, scratch = write(program, backend.platform)
-
-    def build(compiler: compilers.Compiler) -> bytes:
-        try:
-            return cache.cached(
-                backends.cache_key(text, compiler), lambda: (compiler.compile(text), {})
-            )
-        except compilers.Rejected as log:
-            raise RuntimeError(f"{compiler.name} failed on a formula's code:\n{log}") from None
-
-    (entry,) = backend.handles(program.digest, capability, build, ["jaxops15_entry"])
-    values = len(program.reals), len(program.integers)
-    kind = steps.REDUCERS.index(program.reducer), program.float64, program.within
-    backend.module.add_formula(
-        program.digest,
-        capability,
-        entry,
-        *kind,
-        *program.columns[:-1],
-        *values,
-        scratch,
-        program.cost,
-    )
+def _varies(program: Program) -> list[bool]:
+    """For each step, whether it changes from one other row to the next."""
+    varies: list[bool] = []
+    for step in program.steps:
+        varies.append(step[0] in ("other", "pair") or any(varies[i] for i in operands_of(step)))
+    return varies
 
 
-def _provide(backend: backends.Backend, digest: str, text: bytes, capability: int) -> None:
-    program = steps.parse(text)
-    if not digest == program.digest == hashlib.sha256(text).hexdigest():
-        raise ValueError("the steps of a saved formula do not have the digest that it names")
-    add(backend, program, capability)
+def _cost_per_pair(program: Program, varies: Sequence[bool]) -> int:
+    return sum(OPERATIONS[s[0]].cost for s, v in zip(program.steps, varies, strict=True) if v)
 
 
-backends.PROVIDERS["set_formula_provider"] = _provide
+def _frame_bytes(program: Program, varies: Sequence[bool]) -> int:
+    """The most that a thread holds at once, if it keeps nothing in registers."""
+    end = len(program.steps)
+    last_read = dict.fromkeys((*program.reals, *program.integers), end)
+    for i, step in enumerate(program.steps):
+        for k in operands_of(step):  # What the loop reads from before it lasts throughout.
+            last_read[k] = max(last_read.get(k, 0), end if varies[i] > varies[k] else i)
+    changes = [0] * (end + 1)
+    for k, last in last_read.items():
+        changes[k * (varies[k] or last < end)] += 1
+        changes[last] -= 1
+    state = 3 * len(program.reals) + len(program.integers)
+    return (max(itertools.accumulate(changes)) + state) * (8 if program.float64 else 4)
+
+
+def _writer(program: Program, varies: Sequence[bool], platform: str) -> "_Unrolled | _Rolled":
+    unrolled = _Unrolled(program, varies)
+    if platform != "cpu" or unrolled.size <= _MOST_UNROLLED:
+        return unrolled
+    rolled = _Rolled(program, varies)
+    return rolled if rolled.size * rolled.slowness < unrolled.size else unrolled
 
 
 def write(program: Program, platform: str) -> tuple[str, int]:
     """The source, and the vectors of scratch that it needs."""
-    varies: list[bool] = []  # From one other row to the next.
-    for step in program.steps:
-        varies.append(step[0] in ("other", "pair") or any(varies[i] for i in operands_of(step)))
-
-    writer: _Unrolled | _Rolled = _Unrolled(program, varies)
-    if platform == "cpu" and writer.size > _MOST_UNROLLED:
-        writer = min(writer, _Rolled(program, varies), key=lambda w: w.size * w.slowness)
-    if writer.size > _MOST_CODE:
-        raise TooLong(f"its {len(program.steps)} steps would take too long to compile")
+    varies = _varies(program)
+    if (writer := _writer(program, varies, platform)).size > _MOST_CODE:
+        raise ValueError(f"its {len(program.steps)} steps would take too long to compile")
+    if program.deposits and platform != "cpu":
+        raise ValueError("only a CPU's steps can add to a table")
 
     before, body = "\n".join(writer.statements(False)), "\n".join(writer.statements(True))
     flags = (program.steps[number] for number in (program.keep, program.silent))
@@ -104,7 +108,11 @@ def write(program: Program, platform: str) -> tuple[str, int]:
         other=max(program.columns[1], 1),
         reals=len(program.reals),
         integers=len(program.integers),
-        cost=sum(OPERATIONS[s[0]].cost for s, v in zip(program.steps, varies, strict=True) if v),
+        parameters=program.columns[2],
+        table=program.table,
+        deposits=program.deposits,
+        deposited=program.deposited,
+        cost=_cost_per_pair(program, varies),
         masks=int(program.within or [*flags] != [("truth", 1), ("truth", 0)]),
         within=int(program.within),
         before=before,
@@ -170,7 +178,7 @@ class _Rolled:
     def tables(self) -> str:
         wide = max(self._table) >= 1 << 32
         numbers = ",".join(f"{n}ull" if wide else f"{n}u" for n in self._table)
-        return f"constexpr uint{64 if wide else 32}_t kTable[] = {{{numbers}}};"
+        return f"constexpr uint{64 if wide else 32}_t kPlaces[] = {{{numbers}}};"
 
     def statements(self, per_pair: bool) -> Iterator[str]:
         program, places = self._program, self._places
@@ -205,7 +213,7 @@ class _Rolled:
         if max(numbers) < 1 << 24 and all(n == first + stride * k for k, n in enumerate(numbers)):
             return f"{first} + {stride} * k"
         self._table += numbers
-        return f"kTable[{len(self._table) - len(numbers)} + k]"
+        return f"kPlaces[{len(self._table) - len(numbers)} + k]"
 
     @staticmethod
     def _loop(count: int, statement: str) -> str:

@@ -10,7 +10,8 @@ import hashlib
 import json
 from typing import Any, NamedTuple
 
-FORMAT = 1
+# Format 1 is the same without tables.
+FORMAT = 2
 # In the order of FormulaReducer in src/problems/formulas.h.
 REDUCERS = "sum", "store", "logsumexp", "smallest"
 # Where words come from: the kept row, the other row, what all pairs share, the pair itself, and
@@ -20,6 +21,7 @@ MOST_AXES = 8
 
 # Beyond these, translating takes seconds, and a thread's values no longer fit on its stack.
 MOST_STEPS, MOST_VALUES = 1 << 17, 1 << 12
+MOST_TABLE = 1 << 30
 
 
 class Operation(NamedTuple):
@@ -75,6 +77,7 @@ OPERATIONS = {
     "to_integer": Operation("r", "i", "to_integer({})", 6),
     "bits": Operation("r", "i", "bit_cast<Integer>({})", 0),
     "from_bits": Operation("i", "r", "bit_cast<Real>({})", 0),
+    "lookup": Operation("i", "r", "lanes.lookup({})", 40),
 }
 
 Step = tuple[Any, ...]  # An operation's name, and then earlier steps' numbers or a number itself.
@@ -90,6 +93,9 @@ class Program:
         keep: The step that says whether a pair counts.
         silent: The step that says whether its values count only where they are finite.
         reals: The steps that are its values; `integers` likewise, for a sum only.
+        table: How many words follow the parameters, among which "lookup" finds one by its place.
+        deposits: How many of the last reals are not summed for each row. Each is added to a place
+            in one array of `deposited` sums, which the last integers give in the same order.
     """
 
     reducer: str
@@ -100,6 +106,14 @@ class Program:
     silent: int
     reals: tuple[int, ...]
     integers: tuple[int, ...]
+    table: int = 0
+    deposits: int = 0
+    deposited: int = 0
+
+    @property
+    def sums(self) -> tuple[int, int]:
+        """How many reals and integers each row has."""
+        return len(self.reals) - self.deposits, len(self.integers) - self.deposits
 
     @property
     def within(self) -> bool:
@@ -129,7 +143,7 @@ def parse(text: bytes) -> Program:
     try:
         fields = json.loads(text)
         version = fields.pop("format")
-        _require(version == FORMAT, f"they have format {version!r}; upgrade jaxops15")
+        _require(version in (1, FORMAT), f"they have format {version!r}; upgrade jaxops15")
         lists: Any = {k: tuple(fields.pop(k)) for k in ("columns", "reals", "integers")}
         program = Program(steps=tuple(map(tuple, fields.pop("steps"))), **lists, **fields)
         _check(program)
@@ -147,6 +161,8 @@ def _check(program: Program) -> None:
     for count in program.columns:
         _require_below(count, 1 << 24)
     _require_below(program.columns[-1], MOST_AXES + 1)
+    for size in (program.table, program.deposited):
+        _require_below(size, MOST_TABLE)
     of_all_pairs = program.reducer == "store" or program.columns[3] > 0
     _require(not (program.within and of_all_pairs), "a radius leaves no array of all pairs")
     limits = dict(zip(INPUTS, program.columns, strict=True))
@@ -162,6 +178,7 @@ def _check(program: Program) -> None:
             _require(
                 wanted == "#" or types[operand] == wanted, f"{name} has an operand of another type"
             )
+        _require(name != "lookup" or program.table > 0, "there is no table to look up")
         types.append(operation.result)
 
     results = {"t": (program.keep, program.silent), "r": program.reals, "i": program.integers}
@@ -172,6 +189,8 @@ def _check(program: Program) -> None:
     reals, integers = len(program.reals), len(program.integers)
     _require(0 < reals + integers <= MOST_VALUES, "there are no values, or too many")
     _require(program.reducer == "sum" or not integers, "only a sum takes integers")
+    _require_below(program.deposits, min(reals, integers) + 1)
+    _require(bool(program.deposits) == bool(program.deposited), "deposits need an array")
     _require(program.reducer != "store" or reals == 1, "only one value can be stored")
 
 

@@ -5,9 +5,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops15._core import arguments, entry
-from jaxops15._pairs import catalog, kernels, operands, triangles
+from jaxops15._pairs import catalog, kernels, operands, shapes, triangles
 from jaxops15._pairs.formulas import metrics as users
-from jaxops15._pairs.operands import Metric, Spec
+from jaxops15._pairs.spec import Metric, Spec, read_spec
 
 
 @entry.public
@@ -56,13 +56,13 @@ def cdist(
     """
     if callable(metric) or callable(p):
         return users.cdist(*users.metric("cdist", p, metric, dtype, w, V, VI, x1=x1, x2=x2), x1, x2)
-    return _cdist(*operands.split("cdist", metric, p, dtype, w, V, VI, estimates=True), x1, x2)
+    return _cdist(*read_spec("cdist", metric, p, dtype, w, V, VI, estimates=True), x1, x2)
 
 
 @jax.jit(static_argnums=0)
 def _cdist(spec: Spec, parameter: ArrayLike | None, x1: ArrayLike, x2: ArrayLike) -> Array:
     x1, x2, w, call, dtype, _ = operands.prepare(
-        spec, operands.as_rows(spec, x1=x1, x2=x2), parameter
+        spec, shapes.as_rows(spec, x1=x1, x2=x2), parameter
     )
     return arguments.rounded(kernels.distances(x1, x2, *w, call=call), dtype)
 
@@ -95,12 +95,12 @@ def pdist(
         return triangles.to_condensed(
             users.cdist(*users.metric("pdist", p, metric, dtype, w, V, VI, x=x), x, x)
         )
-    return _pdist(*operands.split("pdist", metric, p, dtype, w, V, VI, estimates=True), x)
+    return _pdist(*read_spec("pdist", metric, p, dtype, w, V, VI, estimates=True), x)
 
 
 @jax.jit(static_argnums=0)
 def _pdist(spec: Spec, parameter: ArrayLike | None, x: ArrayLike) -> Array:
-    x, same, w, call, dtype, _ = operands.prepare(spec, operands.as_rows(spec, x=x), parameter)
+    x, same, w, call, dtype, _ = operands.prepare(spec, shapes.as_rows(spec, x=x), parameter)
     return arguments.rounded(
         kernels.condensed(x, jax.lax.stop_gradient(same), *w, call=call), dtype
     )
@@ -136,12 +136,12 @@ def paired_distances(
     if callable(metric) or callable(p):
         own = users.metric("paired_distances", p, metric, dtype, w, V, VI, x1=x1, x2=x2)
         return users.paired(*own, x1, x2)
-    return _paired(*operands.split("paired_distances", metric, p, dtype, w, V, VI), x1, x2)
+    return _paired(*read_spec("paired_distances", metric, p, dtype, w, V, VI), x1, x2)
 
 
 @jax.jit(static_argnums=0)
 def _paired(spec: Spec, parameter: ArrayLike | None, x1: ArrayLike, x2: ArrayLike) -> Array:
-    arrays = operands.as_rows(spec, least_rank=1, x1=x1, x2=x2)
+    arrays = shapes.as_rows(spec, least_rank=1, x1=x1, x2=x2)
     arguments.require_broadcastable(
         spec.function, "leading shape", {k: a.shape[:-1] for k, a in arrays.items()}
     )

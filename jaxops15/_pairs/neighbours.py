@@ -9,10 +9,10 @@ from jax import Array
 from jaxops15._core import arguments, mesh_axes
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call
-from jaxops15._pairs import kernels, operands, radii
+from jaxops15._pairs import kernels, operands, radii, shapes
 from jaxops15._pairs.formulas import metrics as users
-from jaxops15._pairs.operands import Spec
 from jaxops15._pairs.scan import scan
+from jaxops15._pairs.spec import Spec
 
 
 class Neighbors(NamedTuple):
@@ -39,17 +39,17 @@ def brute_force(
     radius: Any = None,
 ) -> tuple[Neighbors, Any, Any]:
     """The unrounded neighbours, their dtype, and with a radius how many points are within it."""
-    rows, counts = operands.as_rows(spec, queries=queries, points=points), None
+    rows, counts = shapes.as_rows(spec, queries=queries, points=points), None
     n, m = (a.shape[-2] for a in rows.values())
     check_sizes(m, k)
     masks = {
-        name: operands.per_row(spec.function, name, mask, of, rows[of])
+        name: shapes.per_row(spec.function, name, mask, of, rows[of])
         for name, mask, of in (("where", where, "points"), ("query_where", query_where, "queries"))
         if mask is not None
     }
     arguments.require_boolean(spec.function, masks)
     others = {name: ("m" if name == "where" else "n", mask) for name, mask in masks.items()}
-    excluded = operands.excluded(spec.function, exclude_self, n, m)
+    excluded = shapes.excluded(spec.function, exclude_self, n, m)
     if isinstance(parameter, users.Traced):
         sides = {"queries": ("nd", rows["queries"]), "points": ("md", rows["points"])}
         results, masks, dtype = users.nearest(spec, parameter, k, exclude_self, sides | others)
@@ -73,9 +73,8 @@ def brute_force(
 def _count(
     call: Call, radius: Array, x1: Array, x2: Array, present: Array, excluded: Array, *w: Array
 ) -> Array:
-    # Weights rule out distances from products, whose last bits are not those of the lists.
-    if not w and dict(call.attributes)["metric"] in ("euclidean", "sqeuclidean", "cosine"):
-        w = (arguments.with_rank(jnp.ones(x1.shape[-1], call.dtype), x1.ndim),)
+    # The last bits of distances from products are not those of the lists.
+    call = call.with_attributes(by_differences=True)
 
     def step(queries: Array, points: Array, present: Array, indices: Array) -> Array:
         distances = kernels.distances(queries[..., 0, :], points[..., 0, :, :], *w, call=call)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._pairs.metrics import METRICS
+from jaxops15._pairs.reducers.smallest import first_k
 from jaxops15._pairs.scan import scan
 
 
@@ -39,27 +40,19 @@ def neighbours(
 ) -> tuple[Array, Array]:
     m = x2.shape[-2]
 
-    def step(points: Array, queries: Array, excluded: Array) -> tuple[Array, Array]:
+    def step(points: Array, queries: Array, excluded: Array) -> list[Array]:
         index = jnp.arange(m)[:, None]
-        missing, distance, index = jnp.broadcast_arrays(
-            ~mask[..., None] | (index == excluded[..., 0]),
-            _distance(points, queries, w, **metric),
-            index,
+        missing = ~mask[..., None] | (index == excluded[..., 0])
+        return first_k(
+            k, -2, jnp.asarray(m), missing, _distance(points, queries, w, **metric), index
         )
-        # There may be fewer than k points as far as a symbolic m shows.
-        padding = [(0, 0)] * (missing.ndim - 2) + [(0, k), (0, 0)]
-        columns = [jnp.pad(a, padding, constant_values=1) for a in (missing, distance, index)]
-        missing, distance, index = (
-            a[..., None, :k, :].mT for a in jax.lax.sort(columns, missing.ndim - 2, num_keys=2)
-        )
-        return jnp.where(missing, jnp.inf, distance), jnp.where(missing, m, index)
 
     excluded = jnp.broadcast_to(excluded, (*excluded.shape[:-1], x1.shape[-2]))
     found = scan(step, x2, x1, excluded[..., None, :, None])
     return jax.tree.map(lambda a: a[..., 0, :, :], found)
 
 
-def _distance(a: Array, b: Array, w: Array | None, metric: str, p: float) -> Array:
+def _distance(a: Array, b: Array, w: Array | None, metric: str, p: float, **_: Any) -> Array:
     return METRICS[metric].distance(a, b, 1 if w is None else w[..., None, :], p)
 
 

@@ -23,15 +23,13 @@ def scan(
     x2: Array,
     *more: Array,
     add: bool = False,
-    compensate: bool = False,
     width: Any = None,
 ) -> Any:
     """Evaluates `step` on a few of x2's rows at a time.
 
     Every array that `step` sees is laid out as (..., x1's rows, x2's rows, features), as `more`
     already are. Its results are joined along x2's rows, or added up. A pair takes `width`
-    values of memory, or else as many as a row has features. With `compensate`, the error of the
-    sum does not grow with the number of steps.
+    values of memory, or else as many as a row has features.
     """
     # Without the barrier, XLA could fuse a product into some differences and not into others.
     x1, x2 = jax.lax.optimization_barrier((x1, x2))
@@ -53,25 +51,12 @@ def scan(
         def added(total: Any, slices: Any) -> tuple[Any, None]:
             return jax.tree.map(jnp.add, total, body(slices)), None
 
-        def compensated(state: Any, slices: Any) -> tuple[Any, None]:
-            total, lost = state
-            terms = jax.tree.map(jnp.add, body(slices), lost)
-            return (jax.tree.map(jnp.add, total, terms), jax.tree.map(_lost, total, terms)), None
-
-        if compensate:
-            return jax.lax.scan(compensated, (zeros, zeros), steps)[0][0]
         return jax.lax.scan(added, zeros, steps)[0]
 
     def join(stacked: Array) -> Array:
         return jnp.moveaxis(stacked, 0, -2).reshape(*stacked.shape[1:-2], m, stacked.shape[-1])
 
     return jax.tree.map(join, jax.lax.map(body, steps))
-
-
-def _lost(total: Array, term: Array) -> Array:
-    """What rounding takes from their sum, as Kahan finds it."""
-    lost = term - ((total + term) - total)
-    return jnp.where(jnp.isfinite(lost), lost, 0)
 
 
 def rows_per_step(shape: tuple[Any, ...]) -> int:

@@ -90,6 +90,15 @@ def none(operands: Sequence[Any], call: Call) -> int:
 for_condensed = for_distances
 
 
+def for_block(operands: Sequence[Any], call: Call) -> Any:
+    """A state for each piece of a block, and each column. It has three words at most."""
+    pieces = operands[-1].shape[-1] // _SIZES.piece_pairs + 1
+    return (
+        3 * call.dtype.itemsize * pieces * operands[0].shape[-1] * math.prod(operands[0].shape[:-2])
+        + _SIZES.alignment
+    )
+
+
 def _metric(call: Call) -> str:
     return dict(call.attributes)["metric"]
 

@@ -16,6 +16,7 @@ from jax import Array
 
 from jaxops15._core.signature import Call
 from jaxops15._pairs import kernels, scaling
+from jaxops15._pairs.reducers import logsumexp
 from jaxops15._pairs.scan import scan
 
 # A kernel is (1 + linear r + square r^2) exp(-r), where r = stretch * scale * distance.
@@ -183,30 +184,24 @@ def _reduce(
     distances = jnp.where(absent, 0, distances)
     if squared:
         root = scaling.sqrt(distances)
-        exponent, height = _profile(scale * root, scale * (scale * distances), kernel)
+        exponent, height = profile(scale * root, scale * (scale * distances), kernel)
     else:
-        exponent, height = _profile(scale * distances, (scale * distances) ** 2, kernel)
+        exponent, height = profile(scale * distances, (scale * distances) ** 2, kernel)
     logits = jnp.where(absent, -jnp.inf, jnp.where(absent, 0, log_weights) - exponent)
-    # Without the barrier, XLA could round a logit in one way for the shift and in another below.
-    logits = jax.lax.optimization_barrier(logits)
-
-    least = jnp.finfo(logits.dtype).min
-    shift = jax.lax.stop_gradient(logits).max(-1, keepdims=True, initial=least)
     if reduction == "sum":
-        shift = jnp.zeros_like(shift)
-    weights = height * jnp.exp(logits - shift)
-    total = jnp.ones_like(shift) if reduction == "sum" else weights.sum(-1, keepdims=True)
-    divisor = jnp.where(total == 0, 1, total)
-    if values is None:
-        result = jnp.where(
-            total == 0, -jnp.inf, shift + jnp.where(shift == jnp.inf, 0, jnp.log(divisor))
-        )
+        shift, weights = jnp.zeros_like(logits, shape=(*logits.shape[:-1], 1)), jnp.exp(logits)
     else:
-        result = jnp.matmul(weights / divisor, values, precision="highest")
+        shift, weights = logsumexp.shifted(logits, -1)
+    weights *= height
+    total = jnp.ones_like(shift) if reduction == "sum" else weights.sum(-1, keepdims=True)
+    if values is None:
+        result = logsumexp.log_total(shift, total)
+    else:
+        result = jnp.matmul(weights / jnp.where(total == 0, 1, total), values, precision="highest")
     return result, jnp.concatenate([shift, total], -1)
 
 
-def _profile(r: Array, r_squared: Array, kernel: str) -> tuple[Array, Any]:
+def profile(r: Array, r_squared: Array, kernel: str) -> tuple[Array, Any]:
     """The kernel as height * exp(-exponent)."""
     if kernel == "exp":
         return r, 1

@@ -9,10 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops15._core import arguments, entry
-from jaxops15._pairs import operands, sum_derivatives, sum_kernels
+from jaxops15._pairs import operands, shapes, sum_derivatives, sum_kernels
 from jaxops15._pairs.formulas import metrics as users
-from jaxops15._pairs.formulas.product import kernel_product
-from jaxops15._pairs.operands import Spec
+from jaxops15._pairs.formulas.kernel_sums import KernelSum
+from jaxops15._pairs.spec import Metric, Spec, read_spec
 from jaxops15._pairs.sum_reference import STRETCHES
 
 _METRICS = "euclidean", "sqeuclidean", "cityblock", "cosine", "dot"
@@ -36,7 +36,7 @@ def kernel_logsumexp(
     query_scale: ArrayLike | None = None,
     where: ArrayLike | None = None,
     exclude_self: bool = False,
-    metric: str | None = None,
+    metric: Metric | None = None,
     w: ArrayLike | None = None,
     V: ArrayLike | None = None,
     VI: ArrayLike | None = None,
@@ -59,7 +59,8 @@ def kernel_logsumexp(
         where: Boolean, (..., m): the points that count.
         exclude_self: Leaves out the pairs (i, i), as in `knn`. It needs n = m.
         metric: Required: "euclidean", "sqeuclidean", "cityblock", "cosine" or "dot". The RBF kernel
-            of length scale l is "sqeuclidean" with `scale = 1 / (2 * l**2)`.
+            of length scale l is "sqeuclidean" with `scale = 1 / (2 * l**2)`. Or a JAX function of two
+            rows, as in `cdist`.
         w: The features' weights (..., d), as in `cdist`. None of these metrics takes `V` or `VI`.
         dtype: Of the result, as in `cdist`.
 
@@ -70,8 +71,8 @@ def kernel_logsumexp(
     >>> jaxops15.kernel_logsumexp(x, y, scale=100.0, metric="euclidean")
     Array([-3000.], dtype=float32)
     """
-    spec, w = _split("kernel_logsumexp", metric, dtype, w, V, VI)
-    operands.warn_of_pair_masks(spec.function, x, y, where=where, log_weights=log_weights)
+    spec, w = _read_spec("kernel_logsumexp", metric, dtype, w, V, VI, x=x, y=y)
+    shapes.warn_of_pair_masks(spec.function, x, y, where=where, log_weights=log_weights)
     others = _given(scale, query_scale=query_scale, log_weights=log_weights, where=where)
     return _sum(spec, "exp", "logsumexp", bool(exclude_self), w, x, y, others)
 
@@ -89,7 +90,7 @@ def kernel_matmul(
     normalize: bool = False,
     where: ArrayLike | None = None,
     exclude_self: bool = False,
-    metric: str | None = None,
+    metric: Metric | None = None,
     w: ArrayLike | None = None,
     V: ArrayLike | None = None,
     VI: ArrayLike | None = None,
@@ -115,10 +116,14 @@ def kernel_matmul(
     >>> jaxops15.kernel_matmul(x, y, v, scale=1e6, normalize=True, metric="sqeuclidean")
     Array([20.], dtype=float32)
     """
-    spec, w = _split("kernel_matmul", metric, dtype, w, V, VI)
+    spec, w = _read_spec("kernel_matmul", metric, dtype, w, V, VI, x=x, y=y)
     own = {}
     if callable(kernel):
-        given = [a for a in (x, y, v, w, scale, query_scale, log_weights) if a is not None]
+        given = [
+            a
+            for a in (x, y, v, w, scale, query_scale, log_weights)
+            if a is not None and not callable(a)
+        ]
         wide = any(jnp.result_type(a) == jnp.float64 and not jax.typeof(a).weak_type for a in given)
         r = jax.ShapeDtypeStruct((), jnp.float64 if wide or dtype == jnp.float64 else jnp.float32)
         own, kernel = (
@@ -126,7 +131,7 @@ def kernel_matmul(
             "exp",
         )
     arguments.require_choice("kernel_matmul", "kernel", kernel, STRETCHES)
-    operands.warn_of_pair_masks(spec.function, x, y, where=where, log_weights=log_weights)
+    shapes.warn_of_pair_masks(spec.function, x, y, where=where, log_weights=log_weights)
     if kernel != "exp" and metric in _NOT_LENGTHS:
         entry.warn(
             f"kernel_matmul: kernel={kernel!r} is a function of a length, and with "
@@ -141,14 +146,19 @@ def _given(scale: Any, **others: Any) -> dict[str, Any]:
     return arguments.given(**others) | ({} if scale is _DEFAULT_SCALE else {"scale": scale})
 
 
-def _split(function: str, metric: Any, dtype: Any, *parameters: Any) -> tuple[Spec, Any]:
+def _read_spec(
+    function: str, metric: Any, dtype: Any, *parameters: Any, **rows: Any
+) -> tuple[Spec, Any]:
+    """With the features' weights, or with the user's metric in their place."""
+    if callable(metric):
+        return users.metric(function, 2.0, metric, dtype, *parameters, **rows)
     if metric is None:
         raise ValueError(
             f"{function}: metric is required, since libraries disagree on the default. Use one of "
             f'{", ".join(_METRICS)}; the RBF kernel is "sqeuclidean" with scale = 1 / (2 l²).'
         )
     arguments.require_choice(function, "metric", metric, _METRICS)
-    return operands.split(function, metric, 2.0, dtype, *parameters)
+    return read_spec(function, metric, 2.0, dtype, *parameters)
 
 
 @jax.jit(static_argnums=(0, 1, 2, 3))
@@ -156,10 +166,14 @@ def _sum(
     spec: Spec, kernel: str, reduction: str, exclude_self: bool, w: Any, x: Any, y: Any, given: dict
 ) -> Array:
     function = spec.function
-    rows = operands.as_rows(spec, x=x, y=y)
-    excluded = operands.excluded(function, exclude_self, *(a.shape[-2] for a in rows.values()))
+    rows = shapes.as_rows(spec, x=x, y=y)
+    excluded = shapes.excluded(function, exclude_self, *(a.shape[-2] for a in rows.values()))
+    metric, w = (w, None) if isinstance(w, users.Traced) else (spec.metric, w)
     others = _checked(function, rows, w, {"scale": 1.0} | given)
-    x, y, weights, call, dtype, arrays = operands.prepare(spec, rows, w, others)
+    if isinstance(metric, users.Traced):
+        x, y, weights, call, dtype, arrays = users.prepare(spec, metric, rows, others)
+    else:
+        x, y, weights, call, dtype, arrays = operands.prepare(spec, rows, w, others)
     if "v" in arrays and arrays["v"].shape[-1] == 0:
         batch = jnp.broadcast_shapes(
             *(a.shape[: x.ndim - 2] for a in (x, y, *weights, *arrays.values()))
@@ -168,15 +182,22 @@ def _sum(
 
     call = call.unrounded().with_attributes(kernel=kernel, reduction=reduction)
     where = arrays.pop("where", True)
-    x, y, arrays = jax.tree.map(lambda a: a.astype(call.dtype), (x, y, arrays))
+    arrays = {name: a.astype(call.dtype) for name, a in arrays.items()}
+    if isinstance(metric, str):
+        x, y = x.astype(call.dtype), y.astype(call.dtype)
     with jax.enable_x64(call.needs_x64):
         scales = arrays["scale"][..., None] * STRETCHES[kernel] * arrays.get("query_scale", 1)
-    log_weights = arrays.get("log_weights", sum_derivatives.placeholder(x, 1))
+    log_weights = arrays.get("log_weights", sum_derivatives.placeholder(scales[..., None], 1))
     log_weights = jnp.where(where, log_weights, -jnp.inf)
-    v = arrays.get("v", sum_derivatives.placeholder(x))
-    if "kernel" in given:
-        options = spec.metric, reduction == "mean", exclude_self
-        result = kernel_product(given["kernel"], *options, x, y, scales, log_weights, v, *weights)
+    v = arrays.get("v", sum_derivatives.placeholder(scales[..., None]))
+    if "kernel" in given or isinstance(metric, users.Traced):
+        functions = given.get("kernel", kernel), metric
+        own = KernelSum(
+            *functions, exclude_self, x, y, scales, log_weights, next(iter(weights), None)
+        )
+        result = (
+            own.logsumexp() if reduction == "logsumexp" else own.product(v, reduction == "mean")
+        )
     else:
         excluded = arguments.with_rank(excluded, x.ndim - 1)
         result, _ = sum_kernels.sums(x, y, scales, log_weights, excluded, v, *weights, call=call)
@@ -187,7 +208,7 @@ def _sum(
 def _checked(function: str, rows: dict[str, Array], w: Any, given: dict) -> dict[str, tuple]:
     """The arguments besides the rows, each after the letters of its core dimensions."""
     others = {
-        name: (core, operands.per_row(function, name, given[name], side, rows[side]))
+        name: (core, shapes.per_row(function, name, given[name], side, rows[side]))
         for name, core, side in (
             ("query_scale", "n", "x"),
             ("log_weights", "m", "y"),

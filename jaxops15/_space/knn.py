@@ -6,10 +6,10 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops15._core import arguments, entry
-from jaxops15._pairs import kernels, operands
+from jaxops15._pairs import kernels, shapes
 from jaxops15._pairs.formulas import metrics as users
 from jaxops15._pairs.neighbours import Neighbors, brute_force, check_sizes, finished
-from jaxops15._pairs.operands import Metric, Spec
+from jaxops15._pairs.spec import Metric, Spec, read_spec
 from jaxops15._space import search
 from jaxops15._space import space as spaces
 from jaxops15._space import tree as trees
@@ -80,11 +80,11 @@ def read_metric(
     function: str, queries: Any, tree: Points, p: Any, metric: Any, dtype: Any, *parameters: Any
 ) -> tuple[Spec, Any]:
     if not tree.nodes:
-        operands.warn_of_pair_masks(function, queries, tree.points, where=tree.present)
+        shapes.warn_of_pair_masks(function, queries, tree.points, where=tree.present)
     if callable(metric):
         rows = {"queries": queries, "points": tree.points}
         return users.metric(function, p, metric, dtype, *parameters, **rows)
-    return operands.split(function, metric, p, dtype, *parameters)
+    return read_spec(function, metric, p, dtype, *parameters)
 
 
 def by_tree(spec: Spec, parameter: Any, tree: Points, required: bool) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxops15._pairs import operands
-from jaxops15._pairs.operands import Spec
+from jaxops15._pairs import shapes
+from jaxops15._pairs.spec import Spec
 from jaxops15._pairs.tree import kernels
 from jaxops15._space.cells import Cell
 
@@ -61,6 +61,6 @@ class Points:
         """These and other arrays, with the same batch rank and the same splits."""
         own: dict[str, Any] = {}
         self.map(lambda core, a: own.setdefault("points" + "'" * len(own), (core, a)))
-        arrays = operands.aligned(spec, named | own)
+        arrays = shapes.aligned(spec, named | own)
         rest = map(arrays.pop, own)
         return self.map(lambda *_: next(rest)), arrays

@@ -13,7 +13,7 @@ from jaxops15._core import arguments, entry, mesh_axes
 from jaxops15._core.signature import Call
 from jaxops15._pairs import radii
 from jaxops15._pairs.neighbours import brute_force
-from jaxops15._pairs.operands import Metric, Spec
+from jaxops15._pairs.spec import Metric, Spec
 from jaxops15._pairs.tree import kernels
 from jaxops15._rows.scans import cumsum
 from jaxops15._space import capacity, knn, search

@@ -1,7 +1,6 @@
 """radius_reduce."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,12 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops15._core import arguments, autodiff, entry, undefined
-from jaxops15._pairs import operands
-from jaxops15._pairs.formulas import functions
-from jaxops15._pairs.formulas import reduce as reducing
-from jaxops15._pairs.formulas.formula import Formula, Outcome
+from jaxops15._pairs import operands, shapes
+from jaxops15._pairs.formulas import functions, results
 from jaxops15._pairs.formulas.functions import Function
-from jaxops15._pairs.operands import Spec
+from jaxops15._pairs.formulas.pairs import Near, Pairs
+from jaxops15._pairs.formulas.reduction import Arguments
+from jaxops15._pairs.formulas.sides import read_mask, read_side
+from jaxops15._pairs.spec import Spec
 from jaxops15._pairs.tree import images
 from jaxops15._space import lattice
 from jaxops15._space import space as spaces
@@ -35,7 +35,7 @@ def radius_reduce(
     radius: ArrayLike,
     x: Any = None,
     y: Any = None,
-    reduce: reducing.Reduce = "sum",
+    reduce: results.Reduce = "sum",
     *,
     query_where: ArrayLike | None = None,
     exclude_self: bool = False,
@@ -72,18 +72,18 @@ def radius_reduce(
     >>> -jax.grad(energy)(jnp.array([[0.0], [1.0], [5.0]])).ravel()
     Array([-0.5, -1. ,  1.5], dtype=float32)
     """
-    arguments.require_choice(_NAME, "reduce", reduce, reducing.REDUCTIONS)
+    arguments.require_choice(_NAME, "reduce", reduce, results.REDUCTIONS)
     queries, radius = entry.from_host(_NAME, "queries", queries), spaces.read_radius(_SPEC, radius)
     tree = trees.read(_NAME, points, box, periodic, where)
     spaces.check_images(_SPEC, tree, radius)
-    rows = operands.as_rows(_SPEC, queries=queries, points=tree.points)
+    rows = shapes.as_rows(_SPEC, queries=queries, points=tree.points)
     sides = []
     for name, side, (of, positions) in zip("xy", (x, y), rows.items(), strict=True):
         if positions.ndim != 2:
             raise ValueError(
                 f"{_NAME}: {of} must be a matrix, not {positions.shape}. Use jax.vmap for batches."
             )
-        sides.append(reducing.read_side(_NAME, name, side) if jax.tree.leaves(side) else side)
+        sides.append(read_side(_NAME, name, side) if jax.tree.leaves(side) else side)
         if any(a.shape[0] != positions.shape[0] for a in jax.tree.leaves(sides[-1])):
             raise ValueError(
                 f"{_NAME}: {name} must have a row for each of the {positions.shape[0]} {of}, but "
@@ -93,10 +93,10 @@ def radius_reduce(
     displacement = jax.ShapeDtypeStruct(rows["queries"].shape[1:], call.dtype)
     types = jax.tree.map(functions.row_of, sides)
     function, closure = functions.trace(_NAME, "f", f, displacement, *types)
-    asked = reducing.read_mask(_NAME, "query_where", query_where, "queries", rows["queries"])
+    asked = read_mask(_NAME, "query_where", query_where, "queries", rows["queries"])
     static = function, reduce, bool(exclude_self), queries is tree.points and asked is tree.present
-    results = _reduce(*static, queries, asked, tree, radius, *map(jax.tree.leaves, sides), closure)
-    return jax.tree.unflatten(function.results, results)
+    found = _reduce(*static, queries, asked, tree, radius, *map(jax.tree.leaves, sides), closure)
+    return jax.tree.unflatten(function.results, found)
 
 
 @jax.jit(static_argnums=(0, 1, 2, 3))
@@ -131,9 +131,9 @@ def _in_space(
     y: list,
     closure: list,
 ) -> list[Array]:
-    tree, (n, d) = space.tree, space.queries.shape
+    tree, n = space.tree, space.queries.shape[0]
     m, compute, (usable,) = tree.points.shape[0], space.call.dtype, space.usable
-    operands.excluded(_NAME, exclude_self, n, m)
+    shapes.excluded(_NAME, exclude_self, n, m)
     wraps = space.wraps
     points = jax.lax.stop_gradient(tree.inside if wraps else tree.points.astype(compute))
 
@@ -148,47 +148,47 @@ def _in_space(
 
     # No pair tells of a point that cannot be found, and the force on it must not be a plausible 0.
     spoilt = jnp.where(lost(points, tree.present), jnp.nan, 1).astype(compute)[:, None]
-    named = {
-        "query": ("x", movable(space.inside, space.queries, *wraps[:1])),
-        "point": ("y", movable(points, tree.points.astype(compute) * spoilt, *wraps[1:])),
-        "lattice": ("p", space.cell.vectors),
-        "shift": ("s", jnp.zeros(d, compute)),
-    }
-    if exclude_self:
-        named |= {
-            "i": ("x", jnp.arange(n, dtype=jnp.int32)),
-            "j": ("y", jnp.arange(m, dtype=jnp.int32)),
-        }
-    if exclude_self and wraps:  # A number stands for the shift to each query's own image.
-        own, strides = wraps[1] - wraps[0], images.strides(space.reaches)[None]
-        in_reach = (abs(own) <= space.reaches[None]).all(-1)
-        code = jnp.where(in_reach, (own * strides).sum(-1).astype(compute), jnp.nan)
-        named |= {"code": ("x", code), "strides": ("p", strides[0].astype(compute))}
-    users = [*(("p", a) for a in closure), *(("x", a) for a in x), *(("y", a) for a in y)]
-    searched = jnp.where(tree.present[:, None], points, jnp.nan)
-    geometry = [("Y", searched), *zip("Xggggggg", space.operands, strict=True)]
+    ends = (
+        movable(space.inside, space.queries, *wraps[:1]),
+        movable(points, tree.points.astype(compute) * spoilt, *wraps[1:]),
+    )
+    given = Arguments(
+        *functions.unrounded(((ends[0], x), (ends[1], y))), shared=(space.cell.vectors, closure)
+    )
 
-    def of_pair(*given: Array) -> Outcome:
-        own, rest = dict(zip(named, given, strict=False)), given[len(named) :][: len(users)]
-        ends = own["point"] - own["query"]
-        if wraps:
-            ends = images.displacement(own["query"], own["point"], own["shift"], own["lattice"])
-        keep = own["i"] != own["j"] if exclude_self else True
-        if "code" in own:
-            keep |= (own["shift"] * own["strides"]).sum() != own["code"]
-        values = function(rest[: len(closure)], ends, *rest[len(closure) :])
-        return keep, False, [reducing.for_reducer(reduce, value) for value in values]
+    def call(pair: Pairs, of: Arguments) -> list[Array]:
+        (query, x), (point, y), (vectors, closure) = of.x, of.y, of.shared
+        if pair.near and pair.near.periodic:
+            return function(
+                closure, images.displacement(query, point, pair.near.shift, vectors), *x, *y
+            )
+        return function(closure, point - query, *x, *y)
 
-    def traced() -> tuple[Formula, Sequence[Array]]:
-        sides, given = zip(*named.values(), *users, *geometry, strict=True)
-        arrays = [
-            a if s == "p" else a.astype(functions.widened(a.dtype))
-            for s, a in zip(sides, given, strict=True)
-        ]
-        types = [functions.row_of(a, s in "xyXY") for s, a in zip(sides, arrays, strict=True)]
-        formula = Formula.trace(of_pair, types, "".join(sides), function.origin)
-        return dataclasses.replace(formula, mutual=mutual), arrays
-
-    results = reducing.results(function, reduce, n, traced)
+    near = _near(space, points, exclude_self, mutual)
+    found = results.of(
+        function, reduce, Pairs.of(n, m, near=near, exclude_self=exclude_self), given, call
+    )
     rows, shared = [space.queries, *x], [space.cell.vectors, *closure]
-    return undefined.marked(lost(space.inside, space.asked), results, rows, shared)
+    return undefined.marked(lost(space.inside, space.asked), found, rows, shared)
+
+
+def _near(space: spaces.Space, points: Array, exclude_self: bool, mutual: bool) -> Near:
+    queries, radius, vectors, reaches, *nodes = space.operands
+    strides, own_images = images.strides(reaches), None
+    if exclude_self and space.wraps and not mutual:
+        own = space.wraps[1] - space.wraps[0]
+        numbers = (own * strides[None]).sum(-1).astype(queries.dtype)
+        own_images = jnp.where((abs(own) <= reaches[None]).all(-1), numbers, jnp.nan)
+    return Near(
+        queries=queries,
+        points=jnp.where(space.tree.present[:, None], points, jnp.nan),
+        shift=jnp.zeros(queries.shape[-1], queries.dtype),
+        strides=strides.astype(queries.dtype),
+        own_images=own_images,
+        radius=radius,
+        lattice=vectors,
+        reaches=reaches,
+        nodes=(*nodes,),
+        periodic=bool(space.wraps),
+        mutual=mutual,
+    )

@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxops15._core import arguments, entry, mesh_axes
 from jaxops15._core.signature import Call
-from jaxops15._pairs import operands, radii
-from jaxops15._pairs.operands import Spec
+from jaxops15._pairs import operands, radii, shapes
+from jaxops15._pairs.spec import Spec
 from jaxops15._space import cells, lattice
 from jaxops15._space import tree as trees
 from jaxops15._space.cells import Cell
@@ -68,7 +68,7 @@ class Space(NamedTuple):
 
     def excluded(self, function: str, exclude_self: bool) -> Array:
         n, m = self.queries.shape[-2], self.tree.points.shape[-2]
-        own = operands.excluded(function, exclude_self, n, m)
+        own = shapes.excluded(function, exclude_self, n, m)
         return arguments.with_rank(own, self.queries.ndim - 1)
 
 
@@ -129,15 +129,13 @@ def prepare(
 
     With `may_doubt`, the caller must search the tree by way of `trees.searching`.
     """
-    rows = operands.as_rows(spec, queries=queries, points=tree.points)
+    rows = shapes.as_rows(spec, queries=queries, points=tree.points)
     call, dtype = operands.result_type(spec, [*rows.values()], 2)
     call, named = call.unrounded(), {"queries": ("nd", rows["queries"])}
     tree = trees.built(spec, tree, call, sort)
     tree = tree if may_doubt else trees.refreshed(tree)
     if query_where is not None:
-        mask = operands.per_row(
-            spec.function, "query_where", query_where, "queries", rows["queries"]
-        )
+        mask = shapes.per_row(spec.function, "query_where", query_where, "queries", rows["queries"])
         arguments.require_boolean(spec.function, {"query_where": mask})
         named["query_where"] = "n", mask
     tree, arrays = tree.aligned(spec, named)

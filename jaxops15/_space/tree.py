@@ -14,8 +14,8 @@ from jax.typing import ArrayLike
 from jaxops15._core import arguments, entry, mesh_axes
 from jaxops15._core.signature import Call
 from jaxops15._jit.steps import MOST_AXES
-from jaxops15._pairs import operands
-from jaxops15._pairs.operands import Spec
+from jaxops15._pairs import operands, shapes
+from jaxops15._pairs.spec import Spec
 from jaxops15._pairs.tree import kernels, reference
 from jaxops15._space import cells, lattice, staleness
 from jaxops15._space.cells import Cell
@@ -132,7 +132,7 @@ def read(function: str, points: Any, box: Any, periodic: Periodic, where: Any) -
     points = entry.from_host(function, "points", points, True)
     where = entry.from_host(function, "where", where)
     if np.ndim(points) < 2:
-        operands.as_rows(Spec(function, "euclidean", 2.0, None), points=points)
+        shapes.as_rows(Spec(function, "euclidean", 2.0, None), points=points)
     if box is None and periodic is True:
         return Points(points, where)
     box, flags = lattice.read(function, box, periodic, np.shape(points)[-1])
@@ -143,7 +143,7 @@ def read(function: str, points: Any, box: Any, periodic: Periodic, where: Any) -
 def _unsorted(function: str, tree: Tree) -> Points:
     """What a tree is built from, of one in which anything may have been changed."""
     points, present = entry.from_host(function, "points", tree.points), tree._present
-    (rows,) = operands.as_rows(Spec(function, "euclidean", 2.0, None), points=points).values()
+    (rows,) = shapes.as_rows(Spec(function, "euclidean", 2.0, None), points=points).values()
     *_, m, d = rows.shape
     if getattr(present, "dtype", None) != np.bool_ or not present.ndim:
         raise TypeError(
@@ -185,7 +185,7 @@ def built(spec: Spec, given: Points, call: Call, sort: bool = True) -> Points:
     """
     if given.nodes and given.nodes[0].dtype == call.dtype and sort:
         return _with_cell(given, given.lattice) if given.periodic and not given.cell else given
-    (points,) = operands.as_rows(spec, points=given.points).values()
+    (points,) = shapes.as_rows(spec, points=given.points).values()
     *_, m, d = points.shape
     if not serves(d):
         raise ValueError(
@@ -196,9 +196,9 @@ def built(spec: Spec, given: Points, call: Call, sort: bool = True) -> Points:
         raise ValueError(f"{spec.function}: a tree holds fewer than 2^31 - 1 points, not {m}.")
     present = jnp.ones(m, bool)
     if given.present is not None:
-        present = operands.per_row(spec.function, "where", given.present, "points", points)
+        present = shapes.per_row(spec.function, "where", given.present, "points", points)
         arguments.require_boolean(spec.function, {"where": present})
-    both = operands.aligned(spec, {"points": ("md", points), "where": ("m", present)})
+    both = shapes.aligned(spec, {"points": ("md", points), "where": ("m", present)})
     points = mesh_axes.gathered(both["points"], (-2, -1))
     present = mesh_axes.gathered(both["where"])
 

@@ -67,6 +67,8 @@ void run(const KernelSumProblem& problem, const Device& device, Scratch scratch)
 void run(const KernelGradientProblem& problem, const Device& device, Scratch scratch);
 void run(const FormulaProblem& problem, const Device& device, Scratch scratch);
 void run_within_radius(const FormulaProblem& problem, const Device& device);
+void run(const StretchProblem& problem, const Device& device, Scratch scratch);
+void run(const BlockProblem& problem, const Device& device, Scratch scratch);
 void run(const SearchProblem& problem, const Device& device, Scratch scratch);
 
 // result[i] = the sum over p of partials[p][i], in a fixed order.

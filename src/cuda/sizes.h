@@ -29,6 +29,9 @@ inline constexpr int kLeastGroupsPerNeighbour = 32;
 // With fewer queries, packing the points takes longer than the direct tile does.
 inline constexpr int kFewestQueries = 32;
 
+// A block's pairs that have one row are added in pieces of at most this many.
+inline constexpr int kPiecePairs = 256;
+
 inline constexpr int kScratchAlignment = 16;
 
 inline constexpr std::pair<std::string_view, int> kSizes[] = {
@@ -42,6 +45,7 @@ inline constexpr std::pair<std::string_view, int> kSizes[] = {
     {"bounded_points", kBoundedPoints},
     {"least_groups_per_neighbour", kLeastGroupsPerNeighbour},
     {"fewest_queries", kFewestQueries},
+    {"piece_pairs", kPiecePairs},
     {"alignment", kScratchAlignment}};
 
 }  // namespace jaxops::cuda

@@ -35,10 +35,12 @@ namespace jaxops::formula {
 // One vector of own rows against a chunk.
 template <class Formula, bool kSums>
 struct Lanes {
-  static constexpr int kReals = Formula::kReals, kIntegers = Formula::kIntegers;
+  // Those that are summed for each row. The deposits and their places follow them.
+  static constexpr int kReals = Formula::kReals - Formula::kDeposits;
+  static constexpr int kIntegers = Formula::kIntegers - Formula::kDeposits;
   // Rows that are taken together, so that their chains of steps hide each other's latency.
   static constexpr int kTogether = Formula::kCost <= 48 ? 4 : Formula::kCost <= 120 ? 2 : 1;
-  using Result = Values<kReals, kIntegers>;
+  using Result = Values<Formula::kReals, Formula::kIntegers>;
 
   const cpu::CompiledChunk<T> chunk;
   const int lane;
@@ -63,6 +65,13 @@ struct Lanes {
 
   JAXOPS_STEP Real own(int c) const { return cpu::load(chunk.own + c * chunk.width + lane); }
   JAXOPS_STEP Real parameter(int c) const { return word(chunk.parameters + c); }
+  JAXOPS_STEP Real lookup(Integer given) const {
+    const Integer places = below(Formula::kTable, given);
+    const T* const table = chunk.parameters + Formula::kParameters;
+    Unsigned words;
+    for (int i = 0; i < kLanes<T>; ++i) words[i] = bit_cast<Format<T>::Bits>(table[places[i]]);
+    return bit_cast<Real>(words);
+  }
   JAXOPS_STEP Real shift(int c) const { return word(chunk.within.shift + c); }
   JAXOPS_STEP Real* scratch() const { return reinterpret_cast<Real*>(chunk.scratch); }
 
@@ -90,9 +99,21 @@ struct Lanes {
     for (int r = 0; r < kRows; ++r) {
       if (Formula::kWithin) results[r].keep &= cpu::mask_of<T>(chunk.within.lanes[j + r]);
       if (Formula::kMasks) results[r].mask(absent);
+      if (Formula::kDeposits) deposit(results[r]);
       kSums ? add(run, results[r])
             : put(results[r], chunk.out + (j + r) * chunk.width + lane, chunk.rows * chunk.width);
     }
+  }
+
+  JAXOPS_STEP void deposit(const Result& values) const {
+    Integer places[Formula::kDeposits + 1];
+    for (int k = 0; k < Formula::kDeposits; ++k)
+      places[k] = below(Formula::kDeposited, values.integers[kIntegers + k]);
+    const Truth has_row = cpu::lane_numbers<T>() < T(chunk.count - lane);
+    cpu::for_each_lane(values.keep & has_row, [&](int i) {
+      for (int k = 0; k < Formula::kDeposits; ++k)
+        chunk.deposits[places[k][i]].add(values.reals[kReals + k][i]);
+    });
   }
 
   static JAXOPS_STEP void add(Result& sums, const Result& terms) {

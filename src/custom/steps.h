@@ -46,6 +46,11 @@ JAXOPS_STEP Integer shift_sign(Integer a, Integer b) {
   return a >> (Unsigned(b) < kBits ? b : Integer{} + (kBits - 1));
 }
 
+// A place in an array of this size. Saved steps are not trusted to stay within it.
+JAXOPS_STEP Integer below(int size, Integer place) {
+  return Unsigned(place) < Format<T>::Bits(size) ? place : Integer{};
+}
+
 // What a formula gives for a pair. Unless it is kept, the pair does not count. If it is silent,
 // those of its values that are not finite do not.
 template <int kReals, int kIntegers>

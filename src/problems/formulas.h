@@ -23,7 +23,8 @@ struct FormulaCode {
   bool float64;
   bool within;  // Whether it takes only the pairs within a radius, and each image of them.
   int64_t own, other, parameters, pairs;  // The columns that it reads of each operand.
-  int64_t reals, integers;                // Its values.
+  int64_t reals, integers;                // Its values for each row.
+  int64_t deposited;                      // The sums that all its pairs add to, on a CPU.
   int64_t scratch;                        // The vectors that it needs on a CPU.
   double instructions;                    // Per pair, roughly.
 };
@@ -35,7 +36,9 @@ struct FormulaProblem : PairProblem {
   Buffer second;
   int64_t k;
   std::optional<Space> space;  // If the code is for pairs within a radius.
-  Buffer shifts;               // Then the smallest have them, as (n, reals * d).
+  Operand deposits;            // (deposited). It may sum over any of the batches.
+  int64_t deposits_size;
+  Buffer shifts;  // Then the smallest have them, as (n, reals * d).
 };
 
 }  // namespace jaxops

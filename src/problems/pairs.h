@@ -22,8 +22,9 @@ struct PairProblem {
   DType compute;  // Rows of words are labelled with it too.
   MetricChoice metric;
   int64_t n, m, d;
-  bool triangle = false;  // Only the pairs i < j count, where m = n.
-  Axes batches;           // Collapsed. Only a gradient's result may repeat, and so sum, along one.
+  bool triangle = false;        // Only the pairs i < j count, where m = n.
+  bool by_differences = false;  // Whether distances must not come from products.
+  Axes batches;  // Collapsed. Only a gradient's result may repeat, and so sum, along one.
   Operand x, y, result;
   Operand weights;      // (1, d), if the metric takes them.
   int64_t result_size;  // Never 0.

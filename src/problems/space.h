@@ -27,6 +27,7 @@ struct Space {
   // (d, d), if results have their shifts, and the order of those, in another basis. Its row a is
   // the lattice's vector a in that basis.
   Operand basis;
+  Operand order;  // (n), if the queries are to be taken in a given one.
 };
 
 enum class Search {

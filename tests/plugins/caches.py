@@ -15,7 +15,8 @@ from unittest import mock
 import jax
 import pytest
 
-from jaxops15._jit.compilers import SystemCompiler, headers_digest
+from jaxops15._jit.compilers import headers_digest
+from jaxops15._jit.cpu_compiler import SystemCompiler
 from plugins.cases import function_of
 
 # JAX keeps what it has traced and compiled, and everything slows down as that grows.

@@ -28,7 +28,7 @@ def has_rule(equation: Any) -> bool:
 
 
 def are_in(jaxpr: Any) -> bool:
-    return any(map(has_rule, jaxpr.eqns)) or any(map(are_in, compat.subjaxprs(jaxpr)))
+    return any(map(has_rule, compat.equations_in(jaxpr)))
 
 
 def derivative_of(equation: Any) -> Any:

@@ -43,9 +43,8 @@ class Function:
     def shapes(self) -> list[tuple[int, ...]]:
         return [v.aval.shape for v in self.jaxpr.outvars]
 
-    @property
-    def last_argument(self) -> Any:
-        return self.jaxpr.invars[-1 - self.numbers].aval
+    def last_arguments(self, count: int) -> list[Any]:
+        return [v.aval for v in self.jaxpr.invars[-count - self.numbers :][:count]]
 
 
 # One for each structure, so that `jit` knows it again. Each lasts as long as `jit` keeps it.
@@ -100,12 +99,15 @@ def _trace_anew(label: str, f: Callable[..., Any], rows: Sequence[Any]) -> tuple
         return jax.make_jaxpr(anew, return_shape=True)(*rows)
 
 
-def row_of(array: Any, dimensions: int = 1) -> jax.ShapeDtypeStruct:
-    """The type of what is left without the first dimensions."""
-    return jax.ShapeDtypeStruct(array.shape[dimensions:], array.dtype)
+def row_of(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape[1:], array.dtype)
 
 
-def as_operands(rank: int, arrays: Sequence[Array], closure: Sequence[Array]) -> list[Array]:
-    """Arrays with `rank` batch dimensions, and then the closure with as many."""
-    expand = functools.partial(jnp.expand_dims, axis=range(rank))
-    return [*(a.astype(widened(a.dtype)) for a in arrays), *map(expand, closure)]
+def unrounded(rows: Any) -> Any:
+    """A pytree of arrays in the dtypes that its function was traced for."""
+    return jax.tree.map(lambda a: a.astype(widened(a.dtype)), rows)
+
+
+def unbatched(shared: Any, rank: int) -> Any:
+    """A pytree of arrays with so many batch dimensions of size one."""
+    return jax.tree.map(functools.partial(jnp.expand_dims, axis=range(rank)), shared)

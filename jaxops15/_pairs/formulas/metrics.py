@@ -8,11 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._core import arguments, mesh_axes
-from jaxops15._pairs import operands
-from jaxops15._pairs.formulas import functions, kernels
+from jaxops15._core.signature import Call
+from jaxops15._pairs import shapes
+from jaxops15._pairs.formulas import functions, primitive
+from jaxops15._pairs.formulas.formula import Role
 from jaxops15._pairs.formulas.functions import Function
-from jaxops15._pairs.formulas.reduce import masked
-from jaxops15._pairs.operands import Spec
+from jaxops15._pairs.formulas.pairs import Pairs
+from jaxops15._pairs.formulas.reduction import Arguments, Reducer, Reduction, State
+from jaxops15._pairs.operands import Operands
+from jaxops15._pairs.reducers.smallest import Smallest
+from jaxops15._pairs.reducers.sums import SUM
+from jaxops15._pairs.spec import Spec
 
 
 @jax.tree_util.register_pytree_node_class
@@ -21,6 +27,10 @@ class Traced:
 
     def __init__(self, function: Function, closure: Sequence[Array]) -> None:
         self.function, self.closure = function, closure
+
+    def __call__(self, *arguments: Array) -> Array:
+        dtypes = (a.dtype for a in self.function.last_arguments(len(arguments)))
+        return self.function(self.closure, *map(jnp.astype, arguments, dtypes))[0]
 
     def tree_flatten(self) -> tuple[Sequence[Array], Function]:
         return self.closure, self.function
@@ -49,27 +59,63 @@ def metric(
     if unused:
         raise ValueError(f"{caller}: a function as the metric takes no {unused[0]}. Close over it.")
     spec = Spec(caller, "function", 2.0, dtype)
-    arrays = operands.as_rows(spec, 1 if caller == "paired_distances" else 2, **rows)
+    arrays = shapes.as_rows(spec, 1 if caller == "paired_distances" else 2, **rows)
     x, *_, y = [jax.ShapeDtypeStruct(a.shape[-1:], a.dtype) for a in arrays.values()] * 2
     return spec, Traced.of_scalar(caller, "metric", f, x, y)
 
 
-def _measuring(spec: Spec, metric: Traced) -> tuple[Callable[..., list[Array]], Any]:
-    """The metric with a floating value, and the dtype that this is rounded to."""
+def _dtype(spec: Spec, metric: Traced) -> Any:
+    """The floating one that the metric's value is rounded to."""
     like = jnp.zeros((), metric.function.dtypes[0])
-    dtype, _ = arguments.result_type(spec.function, like, dtype=spec.dtype)
-    compute = arguments.compute_dtype(dtype)
-    return lambda closure, *rows: [metric.function(closure, *rows)[0].astype(compute)], dtype
+    return arguments.result_type(spec.function, like, dtype=spec.dtype)[0]
+
+
+def prepare(
+    spec: Spec, metric: Traced, rows: Mapping[str, Array], others: Mapping[str, tuple[str, Array]]
+) -> Operands:
+    """As `operands.prepare`. The rows keep their dtypes, and the metric's value stands for them."""
+    sides = dict(zip(rows, zip(("nd", "md"), rows.values(), strict=True), strict=True))
+    arrays = shapes.aligned(spec, sides | {**others})
+    numbers = [jnp.zeros((), metric.function.dtypes[0])]
+    numbers += [a for name, (_, a) in others.items() if name != "where"]
+    dtype, weak = arguments.result_type(spec.function, *numbers, dtype=spec.dtype)
+    x, y = functions.unrounded([arrays.pop(name) for name in rows])
+    return Operands(x, y, (), Call(arguments.kernel_dtype(dtype, *numbers), weak), dtype, arrays)
+
+
+def _reduce(
+    spec: Spec,
+    metric: Traced,
+    pairs: Pairs,
+    rows: Arguments,
+    reducer: Reducer = SUM,
+    destination: Role = Role.X,
+    radius: Any = None,
+) -> State:
+    """Of the distances between the two `rows`, or with a radius of whether they are within it."""
+
+    def value(_: Pairs, given: Arguments) -> list[Array]:
+        own, radius = given.shared
+        distance = own(*given.x, *given.y).astype(arguments.compute_dtype(_dtype(spec, metric)))
+        return [
+            distance
+            if radius is None
+            else (distance <= radius.astype(distance.dtype)).astype(jnp.int32)
+        ]
+
+    given = functions.unrounded(rows)._replace(
+        shared=functions.unbatched((metric, radius), pairs.rank)
+    )
+    origin = metric.function.origin
+    return primitive.reduce(*Reduction.trace(pairs, given, value, reducer, origin, destination))[0]
 
 
 @jax.jit(static_argnums=0)
 def cdist(spec: Spec, metric: Traced, x1: Array, x2: Array) -> Array:
-    x1, x2 = operands.aligned(spec, {"x1": ("nd", x1), "x2": ("md", x2)}).values()
-    values, dtype = _measuring(spec, metric)
-    formula, arrays = masked(
-        values, metric.function.origin, x1.ndim - 2, [x1], [x2], metric.closure
-    )
-    return kernels.reduce(formula, arrays, "store")[0].astype(dtype)
+    x1, x2 = shapes.aligned(spec, {"x1": ("nd", x1), "x2": ("md", x2)}).values()
+    pairs = Pairs.of(x1.shape[-2], x2.shape[-2], x1.ndim - 2)
+    (matrix,) = _reduce(spec, metric, pairs, Arguments([x1], [x2]), destination=Role.PAIR)
+    return matrix.astype(_dtype(spec, metric))
 
 
 @jax.jit(static_argnums=0)
@@ -77,36 +123,23 @@ def paired(spec: Spec, metric: Traced, x1: Array, x2: Array) -> Array:
     leading = {"x1": x1.shape[:-1], "x2": x2.shape[:-1]}
     arguments.require_broadcastable(spec.function, "leading shape", leading)
     shape = jnp.broadcast_shapes(*leading.values())
-    both = [
-        *operands.aligned(
-            spec, {"x1": ("nd", jnp.atleast_2d(x1)), "x2": ("nd", jnp.atleast_2d(x2))}
-        ).values()
-    ]
+    named = {"x1": ("nd", jnp.atleast_2d(x1)), "x2": ("nd", jnp.atleast_2d(x2))}
+    both = [*shapes.aligned(spec, named).values()]
     rank, n = both[0].ndim - 2, shape[-1] if shape else 1
     both = mesh_axes.agreed(
         ["nd"] * 2, [jnp.broadcast_to(a, (*a.shape[:-2], n, a.shape[-1])) for a in both], "n"
     )
-    values, dtype = _measuring(spec, metric)
-    one_row = jnp.zeros((1,) * (rank + 1), bool)
-    formula, arrays = masked(
-        lambda closure, a, b, _: values(closure, a, b),
-        metric.function.origin,
-        rank,
-        both,
-        [one_row],
-        metric.closure,
-    )
-    return kernels.reduce(formula, arrays, "sum")[0].reshape(shape).astype(dtype)
+    (distances,) = _reduce(spec, metric, Pairs.of(n, 1, rank), Arguments(x=both))
+    return distances.reshape(shape).astype(_dtype(spec, metric))
 
 
 def nearest(
     spec: Spec, metric: Traced, k: int, exclude_self: bool, named: Mapping[str, tuple[str, Array]]
 ) -> tuple[list[Array], dict[str, Array], Any]:
     """The unrounded distances and the indices; the masks with their batch dimensions; the dtype."""
-    values, dtype = _measuring(spec, metric)
-    formula, arrays, masks = _among(spec, metric, values, exclude_self, named)
-    found = kernels.reduce(formula, arrays, "smallest", k=max(k, 1))
-    return [a[..., :k] for a in found], masks, dtype
+    pairs, rows, masks = _among(spec, exclude_self, named)
+    distances, indices = _reduce(spec, metric, pairs, rows, Smallest(max(k, 1)))
+    return [distances[..., :k], indices[..., :k].astype(int)], masks, _dtype(spec, metric)
 
 
 def count(
@@ -117,23 +150,14 @@ def count(
     named: Mapping[str, tuple[str, Array]],
 ) -> Array:
     """Of the points within a radius."""
-
-    def near(closure: Sequence[Array], *rows: Array) -> list[Array]:
-        (distance,) = _measuring(spec, metric)[0](closure[:-1], *rows)
-        return [(distance <= closure[-1].astype(distance.dtype)).astype(jnp.int32)]
-
-    wider = Traced(metric.function, [*metric.closure, jnp.asarray(radius)])
-    return kernels.reduce(*_among(spec, wider, near, exclude_self, named)[:2], "sum")[0].astype(int)
+    pairs, rows, _ = _among(spec, exclude_self, named)
+    return _reduce(spec, metric, pairs, rows, radius=jnp.asarray(radius))[0].astype(int)
 
 
 def _among(
-    spec: Spec,
-    metric: Traced,
-    values: Callable[..., list[Array]],
-    exclude_self: bool,
-    named: Mapping[str, tuple[str, Array]],
-) -> tuple[Any, list[Array], dict[str, Array]]:
-    masks = operands.aligned(spec, named)
+    spec: Spec, exclude_self: bool, named: Mapping[str, tuple[str, Array]]
+) -> tuple[Pairs, Arguments, dict[str, Array]]:
+    masks = shapes.aligned(spec, named)
     x, y = masks.pop("queries"), masks.pop("points")
-    given = [x], [y], metric.closure, masks.get("where"), exclude_self
-    return *masked(values, metric.function.origin, x.ndim - 2, *given), masks
+    options = {"y_mask": masks.get("where"), "exclude_self": exclude_self}
+    return Pairs.of(x.shape[-2], y.shape[-2], x.ndim - 2, **options), Arguments([x], [y]), masks

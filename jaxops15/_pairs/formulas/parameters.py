@@ -11,6 +11,9 @@ from jax import Array
 
 from jaxops15._core import compat
 
+# A smaller constant array is part of the code, where its zeros and ones may cost nothing.
+_MOST_IN_CODE = 64
+
 
 class Split(NamedTuple):
     """A function in two stages.
@@ -41,7 +44,7 @@ def split(jaxpr: Any, closure: Sequence[Any]) -> Split:
         names_axis = any(map(compat.is_of_named_axis, equation.effects))
         if _acts(equation) or of_rows & _variables(equation.invars):
             of_rows.update(equation.outvars)
-        elif names_axis or shared & _variables(equation.invars):
+        elif names_axis or shared & _variables(equation.invars) or _makes_table(equation):
             shared.update(equation.outvars)
 
     def stays(equation: Any) -> bool:  # A broadcast would only multiply the parameters.
@@ -55,6 +58,13 @@ def split(jaxpr: Any, closure: Sequence[Any]) -> Split:
         compat.rewritten(jaxpr, constvars=[*constants], invars=[*parameters, *rows], eqns=inner),
         [*constants.values()],
     )
+
+
+def _makes_table(equation: Any) -> bool:
+    """Such as `jnp.linspace`. As a parameter, it is computed once and indexed in constant time."""
+    types = [v.aval for v in equation.outvars if jnp.issubdtype(v.aval.dtype, jnp.floating)]
+    is_long = any(isinstance(a.size, int) and a.size > _MOST_IN_CODE for a in types)
+    return is_long and equation.primitive.name != "broadcast_in_dim"
 
 
 def _acts(equation: Any) -> bool:

@@ -1,58 +1,194 @@
-"""What is asked of a formula, and the layout of its operands and results."""
+"""A reduction is three records: which pairs count, what each is worth, and what is kept."""
 
+import abc
 import dataclasses
-from typing import Any
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxops15._core.signature import Call
-from jaxops15._pairs.formulas.formula import Formula
+from jaxops15._core.signature import Call, Result, Signature
+from jaxops15._pairs.formulas import formula as formulas
+from jaxops15._pairs.formulas.formula import Formula, Outcome, Role
+from jaxops15._pairs.formulas.pairs import Pairs, roles_of
 
-# The dimensions that an operand has between the batch's and its argument's own, by its side.
-ROWS = {"x": "n", "y": "m", "p": "", "q": "nm", "X": "n", "Y": "m", "s": "", "g": ""}
+# The arrays that a reducer has for one of the formula's values.
+State = tuple[Array, ...]
+# What tells a row's pairs apart: the indices of the rows of y, and in a box their images' numbers.
+Labels = Sequence[Array]
+Reduce = Callable[["Reduction", Sequence[Array]], list[State]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reducer(abc.ABC):
+    """What is kept of a value. It must not depend on the order in which the pairs come."""
+
+    name: ClassVar[str]  # As compiled steps know it.
+
+    @abc.abstractmethod
+    def results(self, value: Any, pairs: Pairs) -> list[jax.ShapeDtypeStruct]:
+        """For one row, and a value of this type."""
+
+    @abc.abstractmethod
+    def start(self, shape: Sequence[Any], dtype: Any, pairs: Pairs) -> State:
+        """The state of no pairs, for values of this shape."""
+
+    @abc.abstractmethod
+    def along(self, values: Array, counts: Array, labels: Labels, axes: Sequence[int]) -> State:
+        """The state of the values that count along some axes, which remain with size one."""
+
+    @abc.abstractmethod
+    def merge(self, first: State, second: State) -> State: ...
+
+    @abc.abstractmethod
+    def finish(self, state: State, pairs: Pairs) -> State:
+        """The results."""
+
+    @abc.abstractmethod
+    def tangents(
+        self,
+        reduce: Reduce,
+        reduction: "Reduction",
+        operands: Sequence[Array],
+        results: Sequence[State],
+        moving: dict[int, Array],
+    ) -> list[dict[int, Array]]:
+        """For each real value, the tangents of those of its results that have one, by position."""
+
+
+class Arguments(NamedTuple):
+    """A formula's, as pytrees, by what they have rows for. All have the Pairs' batch dimensions."""
+
+    x: Any = ()
+    y: Any = ()
+    pairs: Any = ()
+    shared: Any = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Reduction:
-    """A formula with its reducer.
+    """The static part. Its operands are the formula's arguments, of which the first are the leaves
+    of the Pairs. Each has batch dimensions, then those of its role, and then the formula's own.
 
     Attributes:
-        reducer: "sum"; "store", of one scalar; "logsumexp"; or "smallest".
-        kept: The side whose rows the results have. Only a sum may keep "y".
-        k: How many of the smallest are kept.
+        layout: The Pairs without their arrays.
+        summed: For each value, the batch dimensions that it is summed over. They remain, with size
+            one. They count from the end, since vmap adds others in front.
+        compiles: Whether compiled steps may evaluate it.
     """
 
+    layout: Any
     formula: Formula
-    reducer: str
-    kept: str
-    k: int
+    reducer: Reducer
+    summed: tuple[frozenset[int], ...]
+    compiles: bool = True
 
-    @property
-    def rows(self) -> str:
-        return ROWS["q" if self.reducer == "store" else self.kept]
+    @staticmethod
+    def trace(
+        pairs: Pairs,
+        arguments: Arguments,
+        function: Callable[[Pairs, Arguments], Outcome | list[Array]],
+        reducer: Reducer,
+        origin: str,
+        destinations: Role | Sequence[Role] = Role.X,
+    ) -> tuple["Reduction", list[Array]]:
+        """With its operands. The function gets both records with one row of each side."""
+        operands, tree = jax.tree.flatten((pairs, arguments))
+        roles = roles_of(pairs)
+        for role, arrays in zip((Role.X, Role.Y, Role.PAIR), arguments, strict=False):
+            roles += [role] * len(jax.tree.leaves(arrays))
+        shared = jax.tree.leaves(arguments.shared)
+        roles += [Role.of_shared(math.prod(a.shape[pairs.rank :])) for a in shared]
 
-    def results(self, call: Call) -> list[tuple[tuple[int, ...], Any]]:
-        """The shape after the rows, and the dtype, of each.
+        def of_pair(*leaves: Array) -> Outcome:
+            pair, given = jax.tree.unflatten(tree, leaves)
+            found = function(pair, given)
+            found = found if isinstance(found, Outcome) else Outcome(True, False, found)
+            return found._replace(counts=pair.counts() & found.counts)
 
-        A logsumexp gives each value's shift, and then each one's total. The smallest are each
-        value's k in a last dimension, and then their indices; a missing one's index is m. Within a
-        radius their shifts follow.
-        """
-        values = [(a.shape, a.dtype) for a in self.formula.values]
-        if self.reducer == "smallest":
-            values = [((*shape, self.k), dtype) for shape, dtype in values]
-            indices = [(shape, call.index_dtype) for shape, _ in values]
-            if not self.formula.within:
-                return values + indices
-            (d,) = self.formula.arguments[self.formula.sides.index("s")].shape
-            return values + indices + [((*shape, d), np.dtype(np.int32)) for shape, _ in values]
-        return values * (2 if self.reducer == "logsumexp" else 1)
+        types = [
+            jax.ShapeDtypeStruct(a.shape[pairs.rank + len(role.rows) :], a.dtype)
+            for a, role in zip(operands, roles, strict=True)
+        ]
+        jaxpr = formulas.trace(of_pair, types)
+        count = len(jaxpr.out_avals) - 2
+        destinations = [destinations] * count if isinstance(destinations, Role) else destinations
+        formula = Formula(jaxpr, (*roles,), (*destinations,), origin)
+        summed = (frozenset[int](),) * count
+        return Reduction(jax.tree.structure(pairs), formula, reducer, summed), operands
 
-    def batch_rank(self, operands: Any) -> int:
-        side, argument = self.formula.sides[0], self.formula.arguments[0]
-        return operands[0].ndim - len(ROWS[side]) - argument.ndim
+    def of(
+        self, formula: Formula, reducer: Reducer, summed: Sequence[frozenset[int]] | None = None
+    ) -> "Reduction":
+        """Another over the same pairs."""
+        summed = [frozenset()] * len(formula.values) if summed is None else summed
+        return dataclasses.replace(self, formula=formula, reducer=reducer, summed=(*summed,))
 
-    def sizes(self, operands: Any) -> dict[str, Any]:
-        """n and m."""
-        rank, pairs = self.batch_rank(operands), zip(self.formula.sides, operands, strict=True)
-        return {k: a.shape[rank + i] for side, a in pairs for i, k in enumerate(ROWS[side])}
+    def pairs(self, operands: Sequence[Any]) -> Pairs:
+        return jax.tree.unflatten(self.layout, operands[: self.layout.num_leaves])
+
+    def batch(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        rank = self.pairs(operands).rank
+        return jnp.broadcast_shapes(*(a.shape[:rank] for a in operands))
+
+    def leading_shape(self, value: int, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """The batch dimensions and the rows of a value's results."""
+        batch, sizes = self.batch(operands), self.pairs(operands).sizes
+        kept = (1 if i in self.summed[value] else n for i, n in enumerate(batch, -len(batch)))
+        return *kept, *(sizes[k] for k in self.formula.destinations[value].rows)
+
+    def by_value(self, results: Sequence[Any]) -> list[tuple[Any, ...]]:
+        count = len(results) // len(self.formula.values)
+        return [(*results[i : i + count],) for i in range(0, len(results), count)]
+
+    def as_call(self) -> Call:
+        # Results have their own dtypes. The call's says whether tracing for it needs x64.
+        types = *self.formula.arguments, *self.formula.values
+        wide = any(a.dtype == np.float64 for a in types)
+        return Call(np.dtype(np.float64 if wide else np.float32), attributes=(("reduction", self),))
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        formula, letters = self.formula, map(chr, itertools.count(0x100))
+        pair = self.pairs(formula.arguments)
+
+        def core(role: Role, type_: Any) -> str:
+            return role.rows + "".join(itertools.islice(letters, type_.ndim))
+
+        operands = map(core, formula.roles, formula.arguments)
+        results = [
+            core(role, result)
+            for role, value in zip(formula.destinations, formula.values, strict=True)
+            for result in self.reducer.results(value, pair)
+        ]
+        # A device's part of a sum can be added to the others'. A tree is of all the points.
+        splittable = "nm" if self.reducer.name == "sum" and not pair.near else "n"
+        return _signature(f"{','.join(operands)}->{','.join(results)}", splittable)
+
+
+def reduction_of(call: Call) -> Reduction:
+    return dict(call.attributes)["reduction"]
+
+
+class _Signature(Signature):
+    def result_types(self, operands: Sequence[Any], call: Call) -> list[Result]:
+        reduction, cores = reduction_of(call), iter(self.results)
+        pairs = reduction.pairs(operands)
+        return [
+            Result(
+                (*range(pairs.rank), *next(cores)),
+                (*reduction.leading_shape(i, operands), *result.shape),
+                result.dtype,
+            )
+            for i, value in enumerate(reduction.formula.values)
+            for result in reduction.reducer.results(value, pairs)
+        ]
+
+
+_signature = functools.cache(_Signature)

@@ -1,7 +1,10 @@
 """The kernels of trees, whose layout is in src/ops/space/tree.h. None has a derivative."""
 
+import jax.numpy as jnp
+from jax import Array
+
 from jaxops15._core.kernel import Kernel
-from jaxops15._core.signature import Fold, Signature
+from jaxops15._core.signature import Call, Fold, Signature
 from jaxops15._pairs import scratch
 from jaxops15._pairs.tree import reduction, reference
 
@@ -19,6 +22,12 @@ def _node_sizes(sizes: dict) -> dict:
 tree = Kernel(
     "tree", Signature(f"md,m->{NODES}", int32=(1, 3), derived=_node_sizes), reference.tree, cpu=True
 )
+
+
+def tree_of_all(points: Array) -> list[Array]:
+    present = jnp.ones((*(1,) * (points.ndim - 2), points.shape[-2]), bool)
+    return tree(points, present, call=Call(points.dtype))
+
 
 # From a lattice. On a CPU, the reference would take as long to compile as the rest of a search.
 reduced = Kernel(
@@ -40,5 +49,19 @@ pairs = Kernel(
     "tree_pairs_v2",
     Signature(f"{SPACE},n,o,nd,md,dd->k,k,ks", indices=(0, 1), int32=(2,)),
     reference.pairs,
+    scratch.none,
+)
+
+# A stretch of k of the pairs within the radius, which are numbered query after query. After a space
+# with one batch dimension b come the queries' order in each batch; the place of the first one that
+# has a part in it; and from that one on, where each one's pairs begin and end in the stretch. The
+# results are each pair's query, among those of all batches, its point and its shift. Places beyond
+# the last pair hold anything.
+stretch = Kernel(
+    "tree_stretch",
+    Signature(
+        f"{','.join('b' + core for core in SPACE.split(','))},bn,uu,uo->uk,uk,uks", int32=(0, 1, 2)
+    ),
+    reference.stretch,
     scratch.none,
 )

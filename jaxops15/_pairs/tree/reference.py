@@ -1,8 +1,8 @@
 """The kernels of trees in plain JAX. They build the same kind of tree, but measure every pair."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxops15._core import compat
 from jaxops15._pairs.metrics import METRICS
+from jaxops15._pairs.reducers.smallest import first_k
 from jaxops15._pairs.scan import broadcasting, rows_per_step
 from jaxops15._pairs.tree import images
 
@@ -21,13 +22,31 @@ def leaves_of(m: Any) -> Any:
     return (m + LEAF_ROWS - 1) // LEAF_ROWS
 
 
-def _batched(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function whose first operand is a matrix."""
+class Space(NamedTuple):
+    """The first operands of a search."""
+
+    queries: Array
+    radius: Array
+    lattice: Array
+    reaches: Array
+    rows: Array
+    order: Array
+    boxes: Array
+    firsts: Array
+
+    @staticmethod
+    def ahead_of(operands: Sequence[Array]) -> tuple["Space", Sequence[Array]]:
+        count = len(Space._fields)
+        return Space(*operands[:count]), operands[count:]
+
+
+def _batched(function: Callable[..., Any], core_rank: int = 2) -> Callable[..., Any]:
+    """For a function whose first operand has so many dimensions."""
 
     def reference(*operands: Array, sum_axes: tuple, **attributes: Any) -> Any:
         one = functools.partial(function, **attributes)
         with compat.off_the_mesh():
-            return broadcasting(one, operands, operands[0].ndim - 2)
+            return broadcasting(one, operands, operands[0].ndim - core_rank)
 
     return reference
 
@@ -81,23 +100,23 @@ def unsorted(rows: Array, order: Array) -> tuple[Array, Array]:
 class _Search:
     """Of one query at a time, among all points."""
 
-    def __init__(self, space: tuple, for_shifts: tuple, metric: str, half: bool) -> None:
-        self.queries, (self.radius,), self.lattice, self.reaches, rows, order, _, _, excluded = (
-            space
-        )
-        self.points, self.present = unsorted(rows, order)
-        self.metric, self.half, self.m = metric, half, rows.shape[0]
+    def __init__(self, space: Space, for_shifts: Sequence[Array], metric: str, half: bool) -> None:
+        self.space, self.metric, self.half, self.m = space, metric, half, space.rows.shape[0]
+        self.queries, self.reaches = space.queries, space.reaches
+        self.points, self.present = unsorted(space.rows, space.order)
         self.indices = jnp.arange(self.m)
-        zeros = [jnp.zeros((a.shape[0], 1), jnp.int32) for a in (self.queries, rows, self.lattice)]
-        query_wraps, point_wraps, basis = for_shifts or zeros
-        self.point_wraps: Array = point_wraps
-        self.basis: Array = basis
-        self.each = self.queries, jnp.broadcast_to(excluded, self.queries.shape[:1]), query_wraps
+        sides = space.queries, space.rows, space.lattice
+        zeros = [jnp.zeros((a.shape[0], 1), jnp.int32) for a in sides]
+        self.query_wraps, self.point_wraps, self.basis = for_shifts or zeros
+
+    def each(self, excluded: Array) -> tuple[Array, ...]:
+        """What `image` takes of each query."""
+        return self.queries, jnp.broadcast_to(excluded, self.queries.shape[:1]), self.query_wraps
 
     def image(self, query: tuple, nearest: bool, shift: Array, exists: Array) -> tuple:
         """For each point: whether it is missing, its distance, and its shift in all."""
         row, own, wraps = query
-        ends = images.displacement(row, self.points, shift, self.lattice)
+        ends = images.displacement(row, self.points, shift, self.space.lattice)
         distances = METRICS[self.metric].distance(ends, jnp.zeros_like(ends), 1, 2.0)
         distances = jax.lax.optimization_barrier(distances)
         shifts = (images.converted(shift, self.basis) + wraps)[None] - self.point_wraps
@@ -106,21 +125,21 @@ class _Search:
             lead = jnp.where(lead == 0, column, lead)
         left_out = (self.indices == own) & (nearest | (lead == 0) | (self.half & (lead < 0)))
         left_out |= self.half & (self.indices < own)
-        counts = exists & self.present & ~left_out & (nearest | (distances <= self.radius))
+        counts = exists & self.present & ~left_out & (nearest | (distances <= self.space.radius[0]))
         return ~counts, distances, shifts
 
 
 @_batched
 def neighbours(*operands: Array, k: int, s: int, metric: str, half: bool, search: str) -> Any:
-    among = _Search(operands[:9], operands[9:], metric, half)
+    space, (excluded, *for_shifts) = Space.ahead_of(operands)
+    among = _Search(space, for_shifts, metric, half)
     nearest, m = search == "nearest", among.m
     wanted, k = k, max(k, 1)  # lax.map takes no empty arrays.
 
-    def first(missing: Array, distances: Array, *more: Array) -> list[Array]:
-        columns = missing, distances, *more[:-1], *more[-1].T
-        padded = [jnp.pad(a, (0, k), constant_values=1) for a in columns]
-        kept = [a[:k] for a in jax.lax.sort(padded, num_keys=len(padded))]
-        return [*kept[:3], jnp.stack(kept[3:], 1)]
+    def first(missing: Array, distances: Array, indices: Array, shifts: Array) -> list[Array]:
+        kept = first_k(k, 0, jnp.asarray(m), missing, distances, indices, *shifts.T)
+        distances, indices, *columns = (a[0] for a in kept)
+        return [indices == m, distances, indices, jnp.stack(columns, 1)]
 
     def of_query(query: tuple) -> tuple:
         def listed(shift: Array, exists: Array) -> tuple:
@@ -139,20 +158,21 @@ def neighbours(*operands: Array, k: int, s: int, metric: str, half: bool, search
             found, count = first(*best[:2], among.indices, best[2]), jnp.asarray(k)
         else:
             found, count = images.fold(listed, joined, among.reaches)
-        missing, distances, indices, shifts = found
-        shifts = jnp.where(missing[:, None], 0, shifts)
-        return jnp.where(missing, jnp.inf, distances), jnp.where(missing, m, indices), shifts, count
+        return *found[1:], count
 
     n, d = among.queries.shape
     rows = rows_per_step((m, n, d))
-    *lists, counts = jax.lax.map(of_query, among.each, batch_size=rows if rows > 1 else None)
+    *lists, counts = jax.lax.map(
+        of_query, among.each(excluded), batch_size=rows if rows > 1 else None
+    )
     distances, indices, shifts = (a[:, :wanted] for a in lists)
     return distances, indices, shifts[..., :s], counts
 
 
 @_batched
 def pairs(*operands: Array, k: int, s: int, metric: str, half: bool) -> Any:
-    among = _Search(operands[:9], operands[10:], metric, half)
+    space, (excluded, offsets, *for_shifts) = Space.ahead_of(operands)
+    among = _Search(space, for_shifts, metric, half)
 
     def add_query(lists: tuple, given: tuple) -> tuple[tuple, None]:
         query, source, offset = given
@@ -179,6 +199,42 @@ def pairs(*operands: Array, k: int, s: int, metric: str, half: bool) -> Any:
 
     blank = jnp.full(k, among.m, int), jnp.full(k, among.m, int), jnp.zeros((k, s), jnp.int32)
     # Inside shard_map, they must vary over the mesh as the offsets do.
-    empty = tuple(jnp.where(operands[9][0] == 0, a, a) for a in blank)
-    given = among.each, jnp.arange(among.queries.shape[0]), operands[9][:-1]
+    empty = tuple(jnp.where(offsets[0] == 0, a, a) for a in blank)
+    given = among.each(excluded), jnp.arange(among.queries.shape[0]), offsets[:-1]
     return jax.lax.scan(add_query, empty, given)[0] if k else empty
+
+
+@functools.partial(_batched, core_rank=3)
+def stretch(*operands: Array, k: int, s: int) -> Any:
+    spaces, (orders, first, (offsets,)) = Space.ahead_of(operands)
+    n, last = orders.shape[1], offsets.shape[0] - 1
+
+    def add_query(state: tuple) -> tuple:
+        place, lists = state
+        batch, own = jnp.divmod(first[0, 0] + place, jnp.int32(n))
+        among = _Search(
+            Space(*(a.at[batch].get(mode="clip") for a in spaces)), (), "euclidean", False
+        )
+        query = orders[batch, own]
+
+        def add_image(number: Array, state: tuple) -> tuple:
+            slot, lists = state
+            shift = images.shift_of(number, among.reaches)
+            each = among.queries[query], jnp.int32(-1), among.query_wraps[0]
+            found = ~among.image(each, False, shift, jnp.array(True))[0]
+            slots = slot + jnp.cumsum(found, dtype=jnp.int32) - 1
+            places = jnp.where(found & (slots >= 0), slots, k)
+            columns = batch * n + query, among.indices.astype(jnp.int32), shift[None, :s]
+            both = zip(lists, columns, strict=True)
+            return slots[-1] + 1, tuple(a.at[places].set(b, mode="drop") for a, b in both)
+
+        count = jnp.where(offsets[place + 1] > offsets[place], images.count(among.reaches), 0)
+        return place + 1, jax.lax.fori_loop(
+            jnp.int32(0), count, add_image, (offsets[place], lists)
+        )[1]
+
+    def goes_on(state: tuple) -> Array:
+        return (state[0] < jnp.int32(last)) & (offsets[state[0]] < k)
+
+    blank = tuple(jnp.zeros(shape, jnp.int32) for shape in ((k,), (k,), (k, s)))
+    return [a[None] for a in jax.lax.while_loop(goes_on, add_query, (jnp.int32(0), blank))[1]]

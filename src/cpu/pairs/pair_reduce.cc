@@ -1,80 +1,62 @@
-// A user's formula, with each of the reducers.
-#include "cpu/pairs/formulas/compiled_chunk.h"
-#include "cpu/pairs/formulas/field.h"
+// A user's formula, with each of the reducers and either traversal.
+#include "cpu/pairs/formulas/compiled.h"
 #include "cpu/pairs/reduce.h"
+#include "cpu/pairs/reducers/deposits.h"
 #include "cpu/pairs/reducers/of_formulas.h"
 #include "cpu/pairs/traversals/all.h"
+#include "cpu/pairs/traversals/tree.h"
 
 namespace jaxops::cpu {
 namespace {
 
-template <class T>
-class Compiled {
- public:
-  Compiled(const FormulaProblem& problem, const Share& share, int most_rows)
-      : problem_(problem),
-        share_(share),
-        own_(problem.x, problem.code.own, share.width),
-        scratch_(problem.code.scratch * kLanes<T>),
-        values_((problem.code.reals + problem.code.integers) * share.width *
-                (problem.code.reducer == FormulaReducer::kSum ? 1 : most_rows)) {}
-
-  const T* fill(const Chunk& chunk) {
-    if (!chunk.again) own_.point_at(chunk.batch, share_.first, share_.count);
-    const auto start = [&](const Operand& operand) { return chunk.batch.start<T>(operand); };
-    const int64_t n = problem_.n;
-    const T* pairs =
-        problem_.pairs ? start(problem_.pairs) + chunk.first * n + share_.first : nullptr;
-    reinterpret_cast<CompiledEntry<T>>(const_cast<void*>(problem_.code.entry))(
-        {share_.count,
-         share_.width,
-         chunk.count,
-         own_.lanes(),
-         start(problem_.y) + chunk.first * problem_.y.stride,
-         start(problem_.parameters),
-         pairs,
-         n,
-         n * problem_.m,
-         scratch_.data(),
-         values_.data(),
-         {}});
-    return values_.data();
-  }
-
- private:
-  const FormulaProblem& problem_;
-  const Share& share_;
-  Field<T, true> own_;
-  Aligned<T> scratch_, values_;
-};
-
+// `overhead` is the traversal's, in instructions per vector of pairs.
 template <class T, class Reducer>
-Job reduce_formula(const FormulaProblem& given) {
-  // As for knn: a part's lists start empty, and a task holds a bounded number of their entries.
-  const int64_t entries = given.k * std::max<int64_t>(given.code.reals, 1);
-  const Shares shares =
-      Shares::of<T>(given, true, 256 * (given.k + 3),
-                    std::max<int64_t>((1 << 20) / std::max<int64_t>(entries, 1), 1));
+Job reduce_formula(const FormulaProblem& given, const auto& shares, auto traversal,
+                   double overhead) {
   const auto problem = std::make_shared<const FormulaProblem>(given);
-  return reduce(
-      shares, given.code.instructions + 4, AllRows{},
-      [problem, rows = shares.most_chunk_rows()](const Share& share) {
-        return Compiled<T>(*problem, share, rows);
+  const double cost = given.code.instructions + overhead;
+  const auto deposits =
+      std::make_shared<const Deposits<T>>(given, shares.tasks(), shares.vectors_of_pairs() * cost);
+  Job job = reduce(
+      shares, cost, traversal,
+      [problem, deposits, rows = shares.most_chunk_rows()](const Share& share) {
+        return Compiled<T>(*problem, share, rows, deposits->of_task(share.task));
       },
       [problem](const Share& share) { return Reducer(*problem, share); },
       [problem](const Share& share, Reducer& reducer) {
-        for (int r = 0; r < share.count; ++r) reducer.finish(*problem, r, share.row + r);
+        for (int r = 0; r < share.count; ++r) reducer.finish(*problem, share, r);
       });
+  Deposits<T>::take_over(deposits, job);
+  return job;
+}
+
+template <class T, class Reducer>
+Job of_all_pairs(const FormulaProblem& problem) {
+  // As for knn: a part's lists start empty, and a task holds a bounded number of their entries.
+  const int64_t entries = problem.k * std::max<int64_t>(problem.code.reals, 1);
+  const Shares shares =
+      Shares::of<T>(problem, true, 256 * (problem.k + 3),
+                    std::max<int64_t>((1 << 20) / std::max<int64_t>(entries, 1), 1));
+  return reduce_formula<T, Reducer>(problem, shares, AllRows{}, 4);
+}
+
+template <class T, class Reducer>
+Job of_near_pairs(const FormulaProblem& problem) {
+  const auto groups = std::make_shared<const Groups<T>>(problem, *problem.space, Norm::kEuclidean);
+  const NearLeaves leaves{problem.code.reducer == FormulaReducer::kSmallest};
+  Job job = groups->stages();
+  for (Stage& stage : reduce_formula<T, Reducer>(problem, GroupShares<T>{groups}, leaves, 20))
+    job.push_back(std::move(stage));
+  return job;
 }
 
 }  // namespace
 
 Job plan(const FormulaProblem& problem) {
-  if (problem.space) return plan_within_radius(problem);
-  return visit_formula_reducer(problem,
-                               [&]<class Reducer, class T>(std::type_identity<Reducer>, T) {
-                                 return reduce_formula<T, Reducer>(problem);
-                               });
+  return visit_formula_reducer(problem, [&]<class Reducer, class T>(std::type_identity<Reducer>,
+                                                                    T) {
+    return problem.space ? of_near_pairs<T, Reducer>(problem) : of_all_pairs<T, Reducer>(problem);
+  });
 }
 
 }  // namespace jaxops::cpu

@@ -19,6 +19,12 @@ struct Share {
   int count, width;  // Own rows, and those rounded up to whole vectors.
   int64_t row;       // The first one's number among those of all batches, and so in the result.
   int64_t begin, end;
+  int64_t task = 0;
+  // In a tree, the own rows are not those from `first` on, and `row` is their batch's first.
+  const int* indices = nullptr;
+  const Images* images = nullptr;
+
+  int64_t result_row(int r) const { return row + (indices ? indices[r] : r); }
 };
 
 // Some other rows against some of a share's lanes, in one of the batches that the result sums over.
@@ -29,6 +35,12 @@ struct Chunk {
   int lane, width;
   bool again;                     // Whether the chunk before had the same batch and lanes.
   const int64_t* rows = nullptr;  // Their indices, unless they are those from `first` on.
+  // Within a radius: the other rows, the lanes that each is near, and the code of their image.
+  struct {
+    const int32_t* indices;
+    const uint32_t* lanes;
+    int image;
+  } near{};
 
   int64_t index(int j) const { return rows ? rows[j] : first + j; }
 };
@@ -69,6 +81,7 @@ struct Shares {
     return s;
   }
 
+  int64_t tasks() const { return groups * parts; }
   int most_chunk_rows() const { return std::min<int64_t>(chunk_rows, other); }
   double vectors_of_pairs() const {
     return double(volume(batches.kept)) * volume(batches.summed) * ceil_div(own, lanes) * other;
@@ -84,8 +97,10 @@ struct Shares {
             int(round_up(count, lanes)),
             batch * own + first,
             chunks * part / parts,
-            chunks * (part + 1) / parts};
+            chunks * (part + 1) / parts,
+            task};
   }
+  void for_each(int64_t task, auto visit) const { visit((*this)[task]); }
 };
 
 }  // namespace jaxops::cpu

@@ -25,7 +25,7 @@ Groups<T>::Groups(const PairProblem& problem, const Space& space, Norm norm)
       m_(problem.m),
       measure_(Measure<T>::of(problem.metric)),
       ruler_{norm, measure_->trust.least_sum} {
-  if (queries_are_points()) return;
+  if (space.order || queries_are_points()) return;
   builder_ = std::make_shared<TreeBuilder<T>>(partition(batches_, space.queries.slot).kept,
                                               space.queries, Operand{}, n_, space.d);
 }
@@ -46,19 +46,32 @@ bool Groups<T>::queries_are_points() const {
 }
 
 template <class T>
-Stage Groups<T>::for_each(std::shared_ptr<const Groups> groups, double cost,
-                          std::function<void(Group<T>&)> visit) {
-  // Tasks are many, since the density of points decides how long each takes.
-  const int64_t n = groups->n_, batches = volume(groups->batches_);
-  const int64_t rows = round_up(ceil_div(batches * n, 8 * kEnoughTasks), kLanes<T>);
-  const int64_t per_batch = ceil_div(n, rows);
-  const double met = std::min(groups->m_, 1000);
-  return {batches * per_batch, batches * ceil_div(n, kLanes<T>) * met * cost, [=](int64_t task) {
-            Group<T> group(*groups, task / per_batch);
-            const int64_t first = task % per_batch * rows;
-            for (int64_t i = first; i < std::min(first + rows, n); i += kLanes<T>)
-              group.point_at(i), visit(group);
-          }};
+void Groups<T>::for_each(int64_t begin, int64_t end, const Visit& visit) const {
+  while (begin < end) {
+    Group<T> group(*this, begin / n_);
+    const int64_t origin = group.batch_number * n_, last = std::min<int64_t>(end - origin, n_);
+    for (int64_t i = begin - origin; i < last; i += kLanes<T>)
+      group.point_at(i, last), visit(group);
+    begin = origin + last;
+  }
+}
+
+// Tasks are many, since the density of points decides how long each takes.
+template <class T>
+int64_t Groups<T>::task_rows() const {
+  return round_up(ceil_div(volume(batches_) * n_, 8 * kEnoughTasks), kLanes<T>);
+}
+
+template <class T>
+void Groups<T>::for_task(int64_t task, const Visit& visit) const {
+  const int64_t rows = task_rows(), per_batch = ceil_div(n_, rows);
+  const int64_t origin = task / per_batch * n_, first = task % per_batch * rows;
+  for_each(origin + first, origin + std::min<int64_t>(first + rows, n_), visit);
+}
+
+template <class T>
+double Groups<T>::vectors_of_pairs() const {
+  return double(volume(batches_)) * ceil_div(n_, kLanes<T>) * std::min(m_, 1000);
 }
 
 template <class T>
@@ -77,13 +90,16 @@ Group<T>::Group(const Groups<T>& groups, int64_t number)
 }
 
 template <class T>
-void Group<T>::point_at(int first) {
-  count = std::min(kLanes<T>, groups_.n_ - first);
+void Group<T>::point_at(int begin, int end) {
+  first = begin, count = std::min(kLanes<T>, end - begin);
   const auto* order = groups_.builder_ ? groups_.builder_->order(batch) : nullptr;
+  const int32_t* given = batch.start<int32_t>(groups_.space_.order);
   const Strided<T> rows = batch[groups_.space_.queries].template as<T>();
   for (int lane = 0; lane < kLanes<T>; ++lane) {
     const int place = first + std::min(lane, count - 1);
-    queries[lane] = order ? order[place] : tree_.unmasked(tree_.order[place]);
+    queries[lane] = given   ? std::clamp(given[place], 0, groups_.n_ - 1)
+                    : order ? order[place]
+                            : tree_.unmasked(tree_.order[place]);
     for (int c = 0; c < tree_.d; ++c) unmoved_[c][lane] = rows[queries[lane]][c];
   }
 }

@@ -53,21 +53,28 @@ class Groups {
 
   // These put the queries in order, and must come first.
   Job stages() const { return builder_ ? builder_->stages() : Job{}; }
-  // A stage that calls visit(group) for each. A pair of them takes about `cost` instructions.
-  static Stage for_each(std::shared_ptr<const Groups> groups, double cost,
-                        std::function<void(Group<T>&)> visit);
+
+  // Calls visit(group) for the queries at some places in that order, counted through all batches.
+  using Visit = std::function<void(Group<T>&)>;
+  void for_each(int64_t begin, int64_t end, const Visit& visit) const;
+
+  // The same for one of the tasks that have all of them.
+  int64_t tasks() const { return volume(batches_) * ceil_div(n_, task_rows()); }
+  void for_task(int64_t task, const Visit& visit) const;
+  double vectors_of_pairs() const;  // A guess.
 
  private:
   friend Group<T>;
 
   bool queries_are_points() const;
+  int64_t task_rows() const;
 
   const Axes batches_;
   const Space space_;
   const int n_, m_;
   const std::shared_ptr<const Measure<T>> measure_;
   const Ruler<T> ruler_;
-  std::shared_ptr<TreeBuilder<T>> builder_;  // Null where the tree's own order serves.
+  std::shared_ptr<TreeBuilder<T>> builder_;  // Null where a given order or the tree's serves.
 };
 
 template <class T>
@@ -80,7 +87,8 @@ class Group {
   using Take = std::function<void(const Hits<T>&)>;
 
   Group(const Groups<T>& groups, int64_t batch_number);
-  void point_at(int first);
+  void point_at(int begin, int end);
+  int64_t place() const { return batch_number * groups_.n_ + first; }
 
   // Gives `take` the points that may beat the bar, a leaf at a time, so that it can lower the bar.
   void find_nearest(int64_t k, const Take& take);
@@ -104,7 +112,7 @@ class Group {
   const int64_t batch_number;
   const Images images;
   ImageNumbers numbers;
-  int count;               // Of the lanes that have a query.
+  int first, count;        // Its place in its batch, and the lanes that have a query.
   int queries[kLanes<T>];  // Their indices.
 
  private:

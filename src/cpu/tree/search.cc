@@ -220,11 +220,13 @@ Job plan(const SearchProblem& given) {
     visit_compute_type(given.compute, [&]<class T>(T) {
       const auto groups = std::make_shared<const Groups<T>>(given, given.space, given.norm);
       job = groups->stages();
-      job.push_back(Groups<T>::for_each(groups, 30, [problem](Group<T>& group) {
+      const auto search = [problem](Group<T>& group) {
         Searcher<T> searcher(*problem, group);
         if (problem->search == Search::kNearest) return searcher.nearest();
         problem->search == Search::kWithin ? searcher.within() : searcher.pairs();
-      }));
+      };
+      job.push_back({groups->tasks(), 30 * groups->vectors_of_pairs(),
+                     [=](int64_t task) { groups->for_task(task, search); }});
     });
   }
   if (given.search != Search::kPairs) return job;

@@ -20,9 +20,10 @@ void run(const DistanceProblem& problem, const Device& device, Scratch scratch) 
   visit_formula(problem, [&]<class Metric>(const Distance<Metric>& distance, auto whole) {
     if constexpr (kExpands<Metric>) {
       static_assert(DirectTile<Distance<Metric>>::kSide == kTensorSide);
-      if (const bool* left = launch_tensor_distances(distance.metric, problem, device, scratch)) {
-        return launch_tiles(distance, problem, device, whole, left);
-      }
+      const bool* left = problem.by_differences
+                             ? nullptr
+                             : launch_tensor_distances(distance.metric, problem, device, scratch);
+      if (left) return launch_tiles(distance, problem, device, whole, left);
     }
     run_direct(distance, problem, device, scratch);
   });

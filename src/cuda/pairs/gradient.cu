@@ -243,7 +243,8 @@ void run_gradient(const Metric& metric, const GradientProblem& problem, const De
     const ResultBlocks blocks(gradient, layout.row_lanes * kRun, layout.feature_lanes * kRun);
     const bool* left = nullptr;
     if constexpr (kExpands<Metric>) {
-      left = launch_tensor_gradient(metric, problem, gradient, blocks, device, scratch);
+      if (!problem.by_differences)
+        left = launch_tensor_gradient(metric, problem, gradient, blocks, device, scratch);
     }
     if (!left) gradient.cut<T>(layout.depth, blocks.count, wanted * Tile::kResident, scratch);
     launch(device, blocks.count * gradient.parts.value(),

@@ -22,15 +22,12 @@ JAXOPS_DEVICE T exponential(T x) {
 
 // A query's weights, and up to a run of its weighted values, all divided by exp(shift).
 template <class T>
-struct RunningSums {
-  T shift;
-  Compensated<T> weights;
+struct RunningSums : LogSum<T, Exponential> {
   CompensatedRun<T> values;
 
   JAXOPS_DEVICE void admit(T peak) {
-    if (!passes_shift(peak, shift)) return;
-    const T factor = rescaling(shift, peak, Exponential{});
-    shift = peak, weights.scale(factor);
+    if (!passes_shift(peak, this->shift)) return;
+    const T factor = this->move_to(peak);
     JAXOPS_UNROLL
     for (int e = 0; e < kRun; ++e) values.sums[e].scale(factor);
   }
@@ -112,7 +109,7 @@ struct KernelSum : Chunking {
   }
 
   JAXOPS_DEVICE RunningSums<T> no_sums() const {
-    return {is_shifted() ? kLeastShift<T> : 0, {}, {}};
+    return {{is_shifted() ? kLeastShift<T> : 0, {}}, {}};
   }
 
   // exp(logit - shift) times the profile's height.

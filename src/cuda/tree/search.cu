@@ -80,7 +80,7 @@ struct TreeSearch {
     if (thread >= threads) return;
     const auto [batch, place] = queries.divide(thread);
     const auto at = batches.locate(batch);
-    Walker<T> walker(space, at, place);
+    Walker<T> walker(space, at, Walker<T>::query_at(space, at, place));
     const int d = space.tree.d, columns = shift_columns;
     const int64_t row = batch * space.n + walker.query;
     const int64_t own = load_index(excluded.first, at[kExcluded] + walker.query * excluded.stride);

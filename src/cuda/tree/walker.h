@@ -82,9 +82,14 @@ class Walker {
   using Arrays = SpaceArrays<T>;
 
  public:
-  // Queries that are as many as the points are most often those, whose order in the tree then keeps
-  // a warp's threads together. Any order is right.
-  JAXOPS_DEVICE Walker(const Arrays& space, const auto& at, int place)
+  // The query to take in this place. Queries that are as many as the points are most often those,
+  // whose order in the tree then keeps a warp's threads together. Any order is right.
+  static JAXOPS_DEVICE int query_at(const Arrays& space, const auto& at, int place) {
+    const Tree<T>& tree = space.tree;
+    return space.n == tree.m ? tree.unmasked(load(tree.order + at[Arrays::kOrder] + place)) : place;
+  }
+
+  JAXOPS_DEVICE Walker(const Arrays& space, const auto& at, int query)
       : tree_{space.tree.rows + at[Arrays::kRows],
               space.tree.order + at[Arrays::kOrder],
               space.tree.boxes + at[Arrays::kBoxes],
@@ -93,7 +98,7 @@ class Walker {
               space.tree.d},
         lattice_(space.lattice + at[Arrays::kLattice]),
         probe_{space.ruler, tree_.d, {}, {}},
-        query(space.n == tree_.m ? tree_.unmasked(load(tree_.order + place)) : place),
+        query(query),
         radius(load(space.radius + at[Arrays::kRadius])),
         images(tree_.d, [&](int c) { return load(space.reaches + at[Arrays::kReaches] + c); }) {
     const T* row = space.queries + at[Arrays::kQueries] + int64_t{query} * tree_.d;

@@ -4,6 +4,8 @@
 // all underflow. `exp` is the back end's exponential, which must be exactly 1 at 0.
 #pragma once
 
+#include <cmath>
+
 #include "ops/reducers/sum.h"
 
 namespace jaxops {
@@ -36,6 +38,34 @@ template <class V, class Exp>
 JAXOPS_INLINE V rescaling(V from, V to, Exp exp) {
   return from == to ? splat<V>(1) : exp(from - to);
 }
+
+// Unlike a sum of weighted values, that of the weights keeps a NaN even if the factor is 0.
+template <class V>
+JAXOPS_INLINE Compensated<V> scaled_weights(Compensated<V> weights, V factor) {
+  return {weights.total * factor, weights.rest * factor};
+}
+
+// One such sum. `Exp` is a type that calls the exponential.
+template <class T, class Exp>
+struct LogSum {
+  T shift = kLeastShift<T>;
+  Compensated<T> weights;
+
+  // Returns the factor that the weights were scaled by.
+  JAXOPS_INLINE T move_to(T to) {
+    const T factor = rescaling(shift, to, Exp{});
+    weights = scaled_weights(weights, factor), shift = to;
+    return factor;
+  }
+  JAXOPS_INLINE void add(T logit) {
+    if (passes_shift(logit, shift)) move_to(logit);
+    weights.add(Exp{}(logit - shift));
+  }
+  JAXOPS_INLINE void merge(LogSum other) {
+    move_to(merged_shift(shift, other.shift)), other.move_to(shift);
+    weights.merge(other.weights);
+  }
+};
 
 // The logsumexp, and the mean of values that sum to `sum`. With no terms they are -inf and 0.
 template <class T>

@@ -20,6 +20,7 @@ std::optional<Square> Square::of(const PairProblem& problem, bool slopes) {
   // With fewer rows or features, splitting them takes longer than products can save.
   constexpr int kLeastRows = 128, kLeastFeatures = 24;
   std::optional<Square> square;
+  if (problem.by_differences) return square;
   if (problem.compute != DType::kFloat32 || problem.d > Frame::kMostFeatures) return square;
   if (problem.d < kLeastFeatures || !problem.n || !problem.m) return square;
   if (std::min(problem.n, problem.m) < kLeastRows && !jaxops15_forced_products) return square;

@@ -1,7 +1,7 @@
 // What the CPU's loop hands to a user's formula, which is compiled while the program runs.
 #pragma once
 
-#include <cstdint>
+#include "ops/reducers/sum.h"
 
 namespace jaxops::cpu {
 
@@ -16,6 +16,7 @@ struct CompiledChunk {
   T* scratch;
   // The sums over the rows as [value][width], or else all the values as [value][row][width].
   T* out;
+  Sum<T>* deposits;
 
   // Within a radius, there is one vector of own rows, and the other rows are of one image.
   struct {

@@ -59,7 +59,10 @@ class ExponentialSums {
   Row& row(int lane) { return rows_[lane / kLanes<T>]; }
 
   void move_shift(int lane, V to) {
-    sums_.scale(lane, rescaling(row(lane).shift, to, [](V x) { return exp_logit(x); }));
+    const V factor = rescaling(row(lane).shift, to, [](V x) { return exp_logit(x); });
+    const Compensated<V> weights = scaled_weights(sums_.at(0, lane), factor);
+    sums_.scale(lane, factor);
+    sums_.at(0, lane) = weights;
     row(lane) = {to, 0};
   }
 

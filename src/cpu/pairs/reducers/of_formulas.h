@@ -6,7 +6,7 @@
 
 namespace jaxops::cpu {
 
-// Each has finish(problem, row, to), which stores an own row's results in row `to` of all batches.
+// Each has finish(problem, share, row), which stores the results of one of the share's rows.
 
 // Reals are compensated, and integers wrap around.
 template <class T>
@@ -31,7 +31,8 @@ class FormulaSums {
     reals_.merge(other.reals_);
     for (size_t i = 0; i < integers_.size(); ++i) integers_[i] += other.integers_[i];
   }
-  void finish(const FormulaProblem& problem, int row, int64_t to) {
+  void finish(const FormulaProblem& problem, const Share& share, int row) {
+    const int64_t to = share.result_row(row);
     const int64_t reals = problem.result.stride, integers = integers_.size() / width_;
     for (int64_t c = 0; c < reals; ++c)
       static_cast<T*>(problem.result.first.data)[to * reals + c] = reals_.total(c, row);
@@ -59,7 +60,7 @@ class FormulaStore {
       std::copy_n(values + j * chunk.width, count_, to_ + (chunk.first + j) * stride_);
   }
   void merge(const FormulaStore&) {}
-  void finish(const FormulaProblem&, int, int64_t) {}
+  void finish(const FormulaProblem&, const Share&, int) {}
 
  private:
   T* to_;
@@ -114,9 +115,10 @@ class EachValue {
     for (size_t c = 0; c < reducers_.size(); ++c) reducers_[c].merge(other.reducers_[c]);
   }
   // Within a radius, the index of a smallest value is above the code of its image.
-  void finish(const FormulaProblem& problem, int row, int64_t to, const Images* images = nullptr) {
+  void finish(const FormulaProblem& problem, const Share& share, int row) {
+    const Images* const images = share.images;
     T* const result = static_cast<T*>(problem.result.first.data);
-    for (int64_t at = to * problem.result.stride; Reducer& reducer : reducers_) {
+    for (int64_t at = share.result_row(row) * problem.result.stride; Reducer& reducer : reducers_) {
       if constexpr (std::is_same_v<Reducer, Smallest<T>>) {
         reducer.for_each(row, [&](int64_t, Candidate<T> found) {
           for (int c = 0; images && c < problem.d; ++c) {

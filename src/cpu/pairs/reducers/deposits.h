@@ -1,0 +1,67 @@
+// Sums that any pair may add to, such as a table's gradient.
+//
+// Runs of tasks take turns on one thread, and each run has a copy of the sums. The copies are added
+// in order, so the bits do not depend on the number of threads.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/memory.h"
+#include "cpu/plan.h"
+#include "ops/reducers/sum.h"
+
+namespace jaxops::cpu {
+
+template <class T>
+class Deposits {
+  // Clearing a copy and adding it up takes about this many instructions per sum.
+  static constexpr double kCostOfSum = 16;
+  static constexpr int64_t kMostBytes = 1 << 24;
+
+ public:
+  // For a stage of so many tasks and instructions.
+  Deposits(const FormulaProblem& problem, int64_t tasks, double instructions)
+      : result_(static_cast<T*>(problem.deposits.first.data)),
+        size_(problem.deposits_size),
+        tasks_(tasks) {
+    if (size_ == 0) return;
+    const int64_t worth = std::min(instructions / (kCostOfSum * size_), double(kEnoughTasks));
+    const int64_t room = kMostBytes / (size_ * int64_t{sizeof(Sum<T>)});
+    copies_ = std::min<int64_t>(
+        std::bit_floor(uint64_t(std::max<int64_t>(std::min(worth, room), 2))), tasks);
+    sums_ = allocate<Sum<T>>(copies_ * size_);
+  }
+
+  Sum<T>* of_task(int64_t task) const { return sums_.get() + task * copies_ / tasks_ * size_; }
+
+  // Joins the tasks of a job's first stage into runs, and adds a last stage.
+  static void take_over(std::shared_ptr<const Deposits> self, Job& job) {
+    if (self->size_ == 0) return;
+    job[0].tasks = self->copies_;
+    job[0].run = [self, run = std::move(job[0].run)](int64_t copy) {
+      std::fill_n(self->sums_.get() + copy * self->size_, self->size_, Sum<T>{});
+      const auto first = [&](int64_t of) { return ceil_div(of * self->tasks_, self->copies_); };
+      for (int64_t task = first(copy); task < first(copy + 1); ++task) run(task);
+    };
+    job.push_back({ceil_div(self->size_, kPiece), double(self->copies_) * self->size_,
+                   [self](int64_t piece) { self->add_up(piece * kPiece); }});
+  }
+
+ private:
+  static constexpr int64_t kPiece = 2048;
+
+  void add_up(int64_t first) const {
+    const int64_t end = std::min(first + kPiece, size_);
+    for (int64_t copy = 1; copy < copies_; ++copy) {
+      for (int64_t i = first; i < end; ++i) sums_[i].add(sums_[copy * size_ + i].value());
+    }
+    for (int64_t i = first; i < end; ++i) result_[i] = sums_[i].value();
+  }
+
+  T* const result_;
+  const int64_t size_, tasks_;
+  int64_t copies_ = 0;
+  std::shared_ptr<Sum<T>[]> sums_;
+};
+
+}  // namespace jaxops::cpu
