@@ -35,7 +35,8 @@ class _Model(NamedTuple):
 def _points(clouds: int, atoms: int) -> np.ndarray:
     """They have 54 others within the cutoff, and fewer near a face."""
     side = (atoms / _DENSITY) ** (1 / 3)
-    return np.random.default_rng(0).uniform(0, side, (clouds, atoms, 3)).astype(np.float32)
+    places = np.random.default_rng(0).uniform(0, side, (clouds, atoms, 3))
+    return (np.round(places * 1024) / 1024).astype(np.float32)  # No rounding decides about a pair.
 
 
 @functools.cache
@@ -80,7 +81,9 @@ def _schnet_energy(reduce: Reduce, weights: Sequence[Array], x: Array, h: Array)
         def message(r: Array, _: Array, other: Array, w: Any = (first, second)) -> Array:
             length = jnp.linalg.norm(r)
             basis = jnp.exp(-4 * (length - jnp.linspace(0, _CUTOFF, len(w[0]))) ** 2)
-            return jax.nn.silu(basis @ w[0]) @ w[1] * other * jnp.cos(length * (np.pi / 2 / _CUTOFF))
+            return (
+                jax.nn.silu(basis @ w[0]) @ w[1] * other * jnp.cos(length * (np.pi / 2 / _CUTOFF))
+            )
 
         h = h + jax.nn.silu(reduce(message, x, h, "sum") @ mixing / 16)
     return (h**2).mean()
@@ -136,7 +139,9 @@ def _case(name: str, model: _Model, clouds: int, atoms: int, target: float | Non
         x, rows, *weights = arrays
         with jax.enable_x64():  # The rows may decide species, and so must keep their rounding.
             wide = [np.float64(a) for a in weights], np.float64(x), rows
-            expected = np.asarray(jax.jit(model.loss, static_argnums=0)(functools.partial(_from_list, edges), *wide))
+            expected = np.asarray(
+                jax.jit(model.loss, static_argnums=0)(functools.partial(_from_list, edges), *wide)
+            )
         return lambda found: worst(found[0], expected)
 
     contenders = {
@@ -144,7 +149,13 @@ def _case(name: str, model: _Model, clouds: int, atoms: int, target: float | Non
         LIST: Contender("jax", jax.jit(listed)),
     }
     size = f"{clouds} x {atoms}" if clouds > 1 else atoms
-    return Case(f"radius_reduce + gradients, {name}, {size} points", inputs, contenders, error, target=target)
+    return Case(
+        f"radius_reduce + gradients, {name}, {size} points",
+        inputs,
+        contenders,
+        error,
+        target=target,
+    )
 
 
 def cases(gpu: bool) -> Iterator[Case]:

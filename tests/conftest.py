@@ -227,7 +227,11 @@ def by_steps():
         return all(source.instructions(program, platform) < np.inf for program in programs)
 
     always = {"may_suit_steps": lambda *_: True, "is_small": lambda _: True}
-    with evaluated_by("steps"), mock.patch.multiple(cost, suits_steps=can_be_written, **always):
+    with (
+        evaluated_by("steps"),
+        mock.patch.multiple(cost, suits_steps=can_be_written, **always),
+        mock.patch.object(source, "MOST_FRAME_BYTES", np.inf),
+    ):
         yield
 
 

@@ -33,7 +33,7 @@ def against(f):
     def derivative(args):
         dot = functools.partial(jnp.vdot, precision="highest")
         products = jax.tree.map(dot, jax.grad(f)(args), lax.stop_gradient(direction(args)))
-        return sum(products)
+        return sum(jax.tree.leaves(products))
 
     return derivative
 

@@ -294,6 +294,26 @@ def plain_springs(x, y):
     return spring(ends).sum(1, where=near)
 
 
+def layer(r, *_):
+    """It is too large to be compiled."""
+    angles = jnp.arange(64, dtype=r.dtype)
+    return jnp.tanh(jnp.sin(r @ r + angles) @ jnp.cos(angles[:, None] * angles[None]) / 8).mean()
+
+
+def by_blocks(x, y):
+    ways = "sum", "logsumexp", "max"
+    found = [
+        jaxops15.radius_reduce(layer, x, y, radius_among(y), reduce=way, box=BOX) for way in ways
+    ]
+    return found[0] + jnp.exp(found[1]) + jnp.maximum(found[2], -1)
+
+
+def plain_blocks(x, y):
+    ends, _, near = nearest_images(x, y)
+    values = jax.vmap(jax.vmap(layer))(ends)
+    return (values + jnp.exp(values)).sum(1, where=near) + values.max(1, where=near, initial=-1)
+
+
 SPACE = [
     Op(
         "build_tree",
@@ -323,6 +343,7 @@ SPACE = [
         positive(queries="n3", points="m3"),
         plain_springs,
     ),
+    Op("radius_reduce by blocks", by_blocks, positive(queries="n3", points="m3"), plain_blocks),
 ]
 EVERYTHING = OPS + DISTANCES + ROWS + FORMULAS + SPACE
 

@@ -277,7 +277,9 @@ def test_clang(monkeypatch):
 @pytest.mark.parametrize("order", [0, 1])
 def test_a_source_without_loops_is_vectorised(order, tmp_path):
     kernel = program("T s = pow(b / a, 6); return c * s * (s - 1);", ["a", "b", "c"], order)
-    cpu_compiler.for_cpu("avx2")._run(kernel.texts("cpu")[0], "-S", "-o", str(tmp_path / "k.s"), "-w")
+    cpu_compiler.for_cpu("avx2")._run(
+        kernel.texts("cpu")[0], "-S", "-o", str(tmp_path / "k.s"), "-w"
+    )
     assert "vdivps" in (tmp_path / "k.s").read_text()
 
 
@@ -385,6 +387,4 @@ def test_the_host_and_nvrtc_lay_out_a_kernels_arguments_alike():
     expected = ctypes.string_at(address, 8 * (len(places) + 1))
 
     text = program("return x;").texts("cuda")[0] + "using Op = jaxops::custom::Functor<Source>;"
-    assert expected in Nvrtc(90).compile(
-        text + table.replace("int64_t p", "__device__ int64_t p")
-    )
+    assert expected in Nvrtc(90).compile(text + table.replace("int64_t p", "__device__ int64_t p"))

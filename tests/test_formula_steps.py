@@ -18,6 +18,8 @@ from jaxops15 import pair_reduce
 from jaxops15._jit import arithmetic, source
 from jaxops15._jit.builder import Unsupported
 
+pytestmark = pytest.mark.usefixtures("by_steps")
+
 TABLE = np.arange(12, dtype="float32").reshape(4, 3) ** 1.5
 
 

@@ -342,3 +342,42 @@ def _formulas(rng: np.random.Generator, rows: int) -> Iterator[Family]:
         return np.stack([*sums, values.min(1, where=within, initial=1)], 1)
 
     yield Family("radius_reduce", 3e-6, [_on_a_grid(rng, rows)], near, exactly_near)
+
+    # A network is evaluated by XLA on blocks, and a table is looked up.
+    weights, table = rng.standard_normal((64, 64), np.float32) / 8, rng.random(999, np.float32)
+
+    def layer(square: Any, xp: Any) -> Any:
+        hidden = xp.sin(square[..., None] * xp.arange(64, dtype=square.dtype))
+        return xp.tanh((hidden[..., None] * weights).sum(-2)).mean(-1) + 1
+
+    def large(x: Array) -> Array:
+        def total(f: Any, how: Any = "sum") -> Array:
+            return jaxops15.radius_reduce(
+                lambda r, *_: f((r * r).sum()), x, x, 0.2, reduce=how, box=1.0
+            )
+
+        def looked_up(table: Array) -> Array:
+            return total(lambda square: table[(square * 2**14).astype(int)])
+
+        found = [
+            total(functools.partial(layer, xp=jnp), how) for how in ("sum", "logsumexp", "min")
+        ]
+        values, pullback = jax.vjp(looked_up, jnp.asarray(table))
+        counted = jnp.vdot(pullback(jnp.ones_like(values))[0], table, precision="highest")
+        return _some(jnp.stack([*found, values, jnp.full_like(values, counted / values.sum())], 1))
+
+    def exactly_large(x: np.ndarray) -> np.ndarray:
+        squares = _matrix(x, x, _nearest_images) ** 2
+        within = squares <= 0.2**2
+        values = np.ones_like(squares)
+        values[within] = layer(squares[within], np)
+        looked_up = table.astype(x.dtype)[
+            np.where(within, np.round(squares * 2**20) / 64, 0).astype(int)
+        ]
+        sums = values.sum(1, where=within), np.log(np.exp(values).sum(1, where=within))
+        least = values.min(1, where=within, initial=2)
+        return np.stack([*sums, least, looked_up.sum(1, where=within), np.ones_like(least)], 1)
+
+    yield Family(
+        "radius_reduce, networks and tables", 3e-6, [_on_a_grid(rng, rows)], large, exactly_large
+    )

@@ -13,6 +13,8 @@ _Split = dict[Label, tuple[str, ...]]
 
 def vary_alike(operands: Sequence[Array]) -> list[Array]:
     """Inside shard_map, casts operands to one set of varying axes. This transposes to psum."""
+    if jax.sharding.get_abstract_mesh().empty:  # As it is off the mesh.
+        return list(operands)
     varying = [jax.typeof(a).manual_axis_type.varying for a in operands]
     union = frozenset().union(*varying)
     return [

@@ -36,7 +36,8 @@ def marked(
         bad = jnp.array(-1).astype(result.dtype)
         if _is_real(result):
             spread = jnp.zeros_like(result) + jnp.expand_dims(inputs, further).astype(result.dtype)
-            bad = autodiff.with_derivatives(jnp.full_like(spread, jnp.nan), _times_nan(spread))
+            # Under vmap, the value must have any batch that its derivatives have.
+            bad = autodiff.with_derivatives(jnp.where(True, jnp.nan, spread), _times_nan(spread))
         return jnp.where(jnp.expand_dims(undefined, further), bad, result)
 
     terms = [total(a, 1) for a in rows if _is_real(a)]

@@ -138,6 +138,11 @@ class Builder:
             return operands[1 if values[0] else 2]
         if name in _FOLDED and None not in values:
             return self.constant(OPERATIONS[name].result, _FOLDED[name](*values))
+        # The two ways of a pair have opposite differences, whose squares are the same.
+        first, *ends = self.steps[operands[0]]
+        if name == "mul" and first == "sub" and operands[0] == operands[1]:
+            opposite = self._numbers.get(("sub", *ends[::-1]), operands[0])
+            return self.step("mul", opposite, opposite) if opposite < operands[0] else None
         orders = [(0, 1), (1, 0)] if name in _COMMUTATIVE else [(0, 1)]
         for own, other in orders if name in _NEUTRAL else []:
             if values[other] == _NEUTRAL[name]:

@@ -148,32 +148,28 @@ def _in_space(
 
     # No pair tells of a point that cannot be found, and the force on it must not be a plausible 0.
     spoilt = jnp.where(lost(points, tree.present), jnp.nan, 1).astype(compute)[:, None]
-    ends = (
-        movable(space.inside, space.queries, *wraps[:1]),
-        movable(points, tree.points.astype(compute) * spoilt, *wraps[1:]),
-    )
-    given = Arguments(
-        *functions.unrounded(((ends[0], x), (ends[1], y))), shared=(space.cell.vectors, closure)
+    queries = movable(space.inside, space.queries, *wraps[:1])
+    points = movable(points, tree.points.astype(compute) * spoilt, *wraps[1:])
+    near = _near(
+        space, queries, jnp.where(tree.present[:, None], points, jnp.nan), exclude_self, mutual
     )
 
     def call(pair: Pairs, of: Arguments) -> list[Array]:
-        (query, x), (point, y), (vectors, closure) = of.x, of.y, of.shared
-        if pair.near and pair.near.periodic:
-            return function(
-                closure, images.displacement(query, point, pair.near.shift, vectors), *x, *y
-            )
-        return function(closure, point - query, *x, *y)
+        assert pair.near
+        return function(of.shared, pair.near.displacement(), *of.x, *of.y)
 
-    near = _near(space, points, exclude_self, mutual)
+    pairs = Pairs.of(n, m, near=near, exclude_self=exclude_self)
     found = results.of(
-        function, reduce, Pairs.of(n, m, near=near, exclude_self=exclude_self), given, call
+        function, reduce, pairs, Arguments(*functions.unrounded((x, y)), shared=closure), call
     )
     rows, shared = [space.queries, *x], [space.cell.vectors, *closure]
     return undefined.marked(lost(space.inside, space.asked), found, rows, shared)
 
 
-def _near(space: spaces.Space, points: Array, exclude_self: bool, mutual: bool) -> Near:
-    queries, radius, vectors, reaches, *nodes = space.operands
+def _near(
+    space: spaces.Space, queries: Array, points: Array, exclude_self: bool, mutual: bool
+) -> Near:
+    radius, reaches, nodes = jax.lax.stop_gradient((space.radius, space.reaches, space.tree.nodes))
     strides, own_images = images.strides(reaches), None
     if exclude_self and space.wraps and not mutual:
         own = space.wraps[1] - space.wraps[0]
@@ -181,12 +177,12 @@ def _near(space: spaces.Space, points: Array, exclude_self: bool, mutual: bool) 
         own_images = jnp.where((abs(own) <= reaches[None]).all(-1), numbers, jnp.nan)
     return Near(
         queries=queries,
-        points=jnp.where(space.tree.present[:, None], points, jnp.nan),
+        points=points,
         shift=jnp.zeros(queries.shape[-1], queries.dtype),
         strides=strides.astype(queries.dtype),
         own_images=own_images,
         radius=radius,
-        lattice=vectors,
+        lattice=space.cell.vectors,
         reaches=reaches,
         nodes=(*nodes,),
         periodic=bool(space.wraps),

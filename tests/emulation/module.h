@@ -24,9 +24,12 @@ inline std::unique_ptr<ffi::Ffi> bind(size_t target) {
     }
     for (size_t i = 0; i < rets.size(); ++i) {
       if (auto buffer = rets.get<ffi::AnyBuffer>(i)) {
+        char* const result = static_cast<char*>((*buffer)->untyped_data());
+        const auto operand = args.get<ffi::AnyBuffer>(i < args.size() ? i : 0);
         allow(**buffer);
-        // What a kernel has not written reads as NaN.
-        std::fill_n(static_cast<char*>((*buffer)->untyped_data()), (*buffer)->size_bytes(), -1);
+        // What a kernel has not written reads as NaN, unless it works in place.
+        if (!operand || operand->untyped_data() != result)
+          std::fill_n(result, (*buffer)->size_bytes(), -1);
       }
     }
     // XLA's CPU platform has no initialize stage.

@@ -1,7 +1,6 @@
 """Adds each value of a block to the state of its row, in an order that the block alone decides."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,42 +25,23 @@ NO_ROW = -1
 def add(
     reducer: Reducer, state: State, values: Array, rows: Array, labels: Labels, platform: str | None
 ) -> State:
-    """The values are (pairs, ...), and `rows` are flat positions in the states' other dimensions."""
-    columns = math.prod(values.shape[1:])
+    """The states are (rows, columns), and the values have as many elements for each pair.
+
+    In a loop, XLA would copy a state that is reshaped on the way.
+    """
     if 0 in state[0].shape:
         return state
-    flat, values = [a.reshape(-1, columns) for a in state], values.reshape(-1, columns)
+    values = values.reshape(-1, state[0].shape[1])
     if not is_real(values):
-        found = _in_plain_jax(reducer, flat, values, rows, labels)
-    else:
-        more = [*labels] if reducer.name == "smallest" else []
-        if len(more) == 1:  # Without a box, there are no images.
-            flat, more = [*flat, flat[1][:, :0]], more * 2
-        if platform == "cuda":
-            rows, order = jax.lax.sort([rows, jnp.arange(len(rows), dtype=jnp.int32)], num_keys=1)
-            more.append(order)
-        found = _KERNELS[reducer.name](*flat, values, rows, *more, call=Call(values.dtype))
-    return tuple(a.reshape(old.shape) for a, old in zip(found, state, strict=False))
-
-
-def scatter_add(
-    platform: str | None, equation: Any, table: Array, indices: Array, updates: Array
-) -> list[Array]:
-    """What an equation of `jax.lax.scatter_add` gives."""
-    numbers, options = equation.params["dimension_numbers"], equation.params
-    if numbers.operand_batching_dims or options["unique_indices"] or table.dtype.itemsize < 4:
-        return [compat.apply(equation, table, indices, updates)]
-    window = iter(updates.shape[i] for i in numbers.update_window_dims)
-    sizes = [1 if i in numbers.inserted_window_dims else next(window) for i in range(table.ndim)]
-    backwards = jax.lax.GatherDimensionNumbers(
-        numbers.update_window_dims,
-        numbers.inserted_window_dims,
-        numbers.scatter_dims_to_operand_dims,
-    )
-    places = jnp.arange(table.size, dtype=jnp.int32).reshape(table.shape)
-    mode = "clip" if options["mode"] == jax.lax.GatherScatterMode.CLIP else "fill"
-    rows = jax.lax.gather(places, indices, backwards, sizes, mode=mode, fill_value=NO_ROW)
-    return [add(SUM, SUM.of_total(table), updates.ravel(), rows.ravel(), [], platform)[0]]
+        return _in_plain_jax(reducer, state, values, rows, labels)
+    given, more = [*state], [*labels] if reducer.name == "smallest" else []
+    if len(more) == 1:  # Without a box, there are no images.
+        given, more = [*state, jnp.zeros((state[0].shape[0], 0), jnp.int32)], more * 2
+    if platform == "cuda":
+        rows, order = jax.lax.sort([rows, jnp.arange(len(rows), dtype=jnp.int32)], num_keys=1)
+        more.append(order)
+    found = _KERNELS[reducer.name](*given, values, rows, *more, call=Call(values.dtype))
+    return (*found[: len(state)],)
 
 
 def _in_plain_jax(

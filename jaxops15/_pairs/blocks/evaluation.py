@@ -10,12 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._core import compat
+from jaxops15._pairs.blocks import totals
 from jaxops15._pairs.formulas import formula as formulas
 from jaxops15._pairs.formulas.formula import Formula, OfPair, Outcome, Role, is_real
 from jaxops15._pairs.scan import broadcasting
-
-# Takes the place of a scatter-add, as `macro(equation, *operands)`.
-Scatter = Callable[..., list[Array]]
 
 
 class Block(NamedTuple):
@@ -50,7 +48,9 @@ class Block(NamedTuple):
         if rows.shape[0] == 1:
             return rows
         places = self.rows_in(array.shape[:rank], role)
-        return rows.at[places].get(mode="clip", wrap_negative_indices=False)
+        taken = rows.at[places].get(mode="clip", wrap_negative_indices=False)
+        # Alone, it copies whole rows. Fused with what follows, it would find each element anew.
+        return jax.lax.optimization_barrier(taken)
 
     def standing_in(self, counts: Array) -> "Block":
         """With the first pair that counts in the place of each that does not."""
@@ -83,8 +83,7 @@ def of_block(formula: Formula, counts: Array) -> OfPair:
     Values for WEIGHTS are summed over the pairs. They come from differentiating the function of the
     whole block, so the gradient of a layer's weights is a matrix product.
     """
-    if has_totals(formula):
-        assert formula.derivation
+    if formula.derivation:
         parent, transform = formula.derivation
         return transform(of_block(parent, counts), counts)
     axes = [None if role in (Role.WEIGHTS, Role.SEARCH) else 0 for role in formula.roles]
@@ -92,10 +91,10 @@ def of_block(formula: Formula, counts: Array) -> OfPair:
 
 
 class Evaluator:
-    """For the blocks of some operands."""
+    """For the blocks of some operands. `platform` is that of the kernels."""
 
-    def __init__(self, formula: Formula, operands: Sequence[Array], scatter: Scatter) -> None:
-        self._formula, self._operands, self._scatter = formula, operands, scatter
+    def __init__(self, formula: Formula, operands: Sequence[Array], platform: str | None) -> None:
+        self._formula, self._operands, self._platform = formula, operands, platform
         if has_totals(formula):
             self._zero = {
                 i: self._all_of_row(i, operands[i] == 0) for s in formula.seeds for i in s.positions
@@ -126,13 +125,16 @@ class Evaluator:
                 return None
             return a[0] if role is Role.WEIGHTS else jnp.broadcast_to(a, exists.shape + a.shape[1:])
 
-        arguments = map(in_full, self._arguments(block.standing_in(counts)), formula.roles)
-        found = self._with_own_scatters(of_block(formula, counts))(*arguments)
+        arguments = [*map(in_full, self._arguments(block.standing_in(counts)), formula.roles)]
+        closed = compat.pruned(jax.make_jaxpr(lambda: of_block(formula, counts)(*arguments))())
+        _, vanishes, *found = compat.inlined(
+            closed, totals.macros(self._platform, exists.shape[0])
+        )()
         values = [
             jnp.where(counts.any(), a, 0) if role is Role.WEIGHTS else a
-            for a, role in zip(found.values, formula.destinations, strict=True)
+            for a, role in zip(found, formula.destinations, strict=True)
         ]
-        return Outcome(counts, found.silent | silent, values)
+        return Outcome(counts, vanishes | silent, values)
 
     def _arguments(self, block: Block) -> list[Any]:
         return [*map(block.take, self._operands, self._formula.roles)]
@@ -153,16 +155,3 @@ class Evaluator:
             silent |= unasked
             idle |= unasked if seeds.scale_all else unasked & ~every(self._finite, self._finite)
         return silent, idle
-
-    def _with_own_scatters(self, function: OfPair) -> OfPair:
-        """A table's gradient is a scatter-add, and on a GPU XLA's adds in no fixed order."""
-        equations = compat.equations_in(compat.opened(self._formula.jaxpr)[0])
-        if {"scatter-add", "dynamic_update_slice"}.isdisjoint(e.primitive.name for e in equations):
-            return function
-
-        def rewritten(*arguments: Array | None) -> Outcome:
-            closed = jax.make_jaxpr(lambda: function(*arguments))()
-            counts, silent, *values = compat.inlined(closed, {"scatter-add": self._scatter})()
-            return Outcome(counts, silent, values)
-
-        return rewritten

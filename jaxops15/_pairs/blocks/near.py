@@ -20,11 +20,11 @@ from jaxops15._pairs.tree import kernels
 
 _T = TypeVar("_T")
 
-# A shorter stretch would not keep a CPU's threads busy, and a longer one would leave the cache.
-_STRETCH = 1 << 17
-# Small problems get short stretches, as if each query had the most pairs. A stretch looks at as many
-# queries as would fill it if each had the fewest.
-_FEWEST_PAIRS, _MOST_PAIRS = 4, 64
+# In pairs. A shorter stretch would not keep the threads busy, and a longer would leave the cache.
+_STRETCHES, _MOST_SEARCHES = {"cpu": 1 << 17, "cuda": 1 << 21}, 8
+# A stretch looks at as many queries as would fill it if each had the fewest pairs. Few queries get
+# small blocks, as if each had the most.
+_FEWEST_PAIRS, _MOST_PAIRS, _LEAST_BLOCK = 4, 64, 1024
 
 
 class _Cursor(NamedTuple):
@@ -43,11 +43,14 @@ def fold(
     """Calls `visit(block, which of its pairs exist, state)` for blocks of at most `size` pairs."""
     (n, d), dtype = near.queries.shape[-2:], near.queries.dtype
     queries = math.prod(batch) * n
-    if not jax.export.is_symbolic_dim(queries) and queries >= 2**31 - _STRETCH:
-        raise ValueError(f"radius_reduce: a batch has {queries} queries. Work on fewer than 2^31.")
-    most = _STRETCH if jax.export.is_symbolic_dim(queries) else _MOST_PAIRS * queries
-    size = min(size, most)
-    length = size * max(min(most, _STRETCH) // size, 1)
+    if not jax.export.is_symbolic_dim(queries) and queries >= 2**30:
+        raise ValueError(f"radius_reduce: a batch has {queries} queries. Work on fewer than 2^30.")
+    m, stretch_pairs = near.points.shape[-2], _STRETCHES["cuda" if platform == "cuda" else "cpu"]
+    if not any(map(jax.export.is_symbolic_dim, (queries, m))):
+        size = min(size, max(_MOST_PAIRS * queries, min(queries * m, _LEAST_BLOCK)))
+        # A query is searched for again in each stretch that it has a part in.
+        stretch_pairs = max(stretch_pairs, m // _MOST_SEARCHES)
+    length = size * max(stretch_pairs // size, 1)
     window = jax.core.min_dim(queries, max(length // _FEWEST_PAIRS, 1))
 
     space = [_flattened(a, batch) for a in near.space]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -94,10 +95,6 @@ class _Blocks:
         merged = self._reducer(role).merge(tuple(tile.cut(a, role) for a in state), part)
         return tuple(tile.pasted(a, role, new) for a, new in zip(state, merged, strict=True))
 
-    def _evaluator(self, operands: Sequence[Array]) -> Evaluator:
-        scatter = functools.partial(adding.scatter_add, self.platform)
-        return Evaluator(self.reduction.formula, operands, scatter)
-
     def _of_all_pairs(self, operands: Sequence[Array], tile: Tile) -> list[State]:
         formula, pairs = self.reduction.formula, self.reduction.pairs(operands)
         rank, found = pairs.rank, self._on_tile(operands, tile)
@@ -130,7 +127,9 @@ class _Blocks:
             for axis in range(rank + 2)
         )
         is_new = jnp.broadcast_to(tile.is_new, tile.sizes).ravel()
-        counts, silent, values = self._evaluator(operands)(Block((*batch,), x, y), is_new)
+        counts, silent, values = Evaluator(formula, operands, self.platform)(
+            Block((*batch,), x, y), is_new
+        )
 
         def unflattened(a: Array, role: Role = Role.PAIR) -> Array:
             return a if role is Role.WEIGHTS else a.reshape(*tile.sizes, *a.shape[1:])
@@ -140,7 +139,7 @@ class _Blocks:
 
     def _of_near_pairs(self, operands: Sequence[Array]) -> list[State]:
         formula, pairs = self.reduction.formula, self.reduction.pairs(operands)
-        evaluate = self._evaluator(operands)
+        evaluate = Evaluator(formula, operands, self.platform)
         geometry = pairs.near
         assert geometry
 
@@ -165,7 +164,16 @@ class _Blocks:
             return [*map(added, range(len(states)), found.values, formula.destinations)]
 
         size, batch = cost.block_size(formula, self.platform), self.reduction.batch(operands)
-        return near.fold(geometry, batch, size, self.platform, visit, self._start(operands))
+        starts = self._start(operands)
+        shapes = [
+            (math.prod(self.reduction.leading_shape(i, operands)), value.size)
+            for i, value in enumerate(formula.values)
+        ]
+        flat = [
+            tuple(a.reshape(shape) for a in own) for own, shape in zip(starts, shapes, strict=True)
+        ]
+        found = near.fold(geometry, batch, size, self.platform, visit, flat)
+        return jax.tree.map(lambda a, start: a.reshape(start.shape), found, starts)
 
 
 def _unrounded(value: Any) -> Any:

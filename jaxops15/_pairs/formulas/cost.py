@@ -40,7 +40,7 @@ class _Rates(NamedTuple):
 _OF_ALL_PAIRS, _OF_NEAR_PAIRS = _Rates(0.006, 0.5, 0.08, 0.005), _Rates(0.025, 25, 0.08, 0.005)
 # The elements of a block. On a CPU they stay in the cache, and on a GPU they hide the launches.
 _BLOCK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
-_LEAST_PAIRS, _MOST_PAIRS = 64, {"cpu": 1 << 16, "cuda": 1 << 22}
+_LEAST_PAIRS, _MOST_PAIRS = 64, {"cpu": 1 << 14, "cuda": 1 << 22}
 # A function of no more elements would have been compiled, but for what is missing.
 _SMALL_ELEMENTS = 256
 # No other dimension is likely to have this size, so it shows which arrays are those of pairs.

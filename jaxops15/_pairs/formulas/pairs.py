@@ -1,10 +1,11 @@
 """Which pairs of a row of x and a row of y count.
 
-All arrays have equally many batch dimensions, ahead of those that are named here. None has a
-derivative. A formula sees the same record with one row of each side, and asks it whether they count.
+All arrays have equally many batch dimensions, ahead of those that are named here. A formula sees the
+same record with one row of each side, and asks it whether they count.
 """
 
 import dataclasses
+from dataclasses import field
 from typing import Any
 
 import jax
@@ -13,14 +14,12 @@ from jax import Array
 
 from jaxops15._core import arguments
 from jaxops15._pairs.formulas.formula import Role
+from jaxops15._pairs.tree import images
 
-
-def _array(role: Role, **options: Any) -> Any:
-    return dataclasses.field(metadata={"role": role}, **options)
-
-
-def _option() -> Any:
-    return dataclasses.field(default=False, metadata={"static": True})
+_X, _Y, _SHARED, _SHIFT, _SEARCH = (
+    {"role": role} for role in (Role.X, Role.Y, Role.SHARED, Role.SHIFT, Role.SEARCH)
+)
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -29,26 +28,39 @@ class Near:
     """Only the pairs within a radius count, each periodic image apart.
 
     Attributes:
-        queries: (n, d), in the cell. Those that are masked are NaN, and so are such `points`.
+        queries: (n, d), in the cell. Those that are masked are NaN, and so are such `points`. Both,
+            and the `lattice`, have the derivatives of the displacements.
         shift: (d). Zeros, which stand for the shift of each pair's image.
         strides: (d). A shift times these is its image's number, and that of no shift is 0.
-        own_images: (n): the number of the image of point i that is query i itself, unless all are 0.
+        own_images: (n): the number of the image of point i that is query i, unless all are 0.
         nodes: Of the points' tree.
         mutual: Whether queries and points lie at the same positions, so that the pair (i, j) counts
             just if (j, i) does.
     """
 
-    queries: Array = _array(Role.X)
-    points: Array = _array(Role.Y)
-    shift: Array = _array(Role.SHIFT)
-    strides: Array = _array(Role.SHARED)
-    own_images: Array | None = _array(Role.X)
-    radius: Array = _array(Role.SEARCH)
-    lattice: Array = _array(Role.SEARCH)
-    reaches: Array = _array(Role.SEARCH)
-    nodes: tuple[Array, ...] = _array(Role.SEARCH)
-    periodic: bool = _option()
-    mutual: bool = _option()
+    queries: Array = field(metadata=_X)
+    points: Array = field(metadata=_Y)
+    shift: Array = field(metadata=_SHIFT)
+    strides: Array = field(metadata=_SHARED)
+    own_images: Array | None = field(metadata=_X)
+    radius: Array = field(metadata=_SEARCH)
+    lattice: Array = field(metadata=_SHARED)
+    reaches: Array = field(metadata=_SEARCH)
+    nodes: tuple[Array, ...] = field(metadata=_SEARCH)
+    periodic: bool = field(default=False, metadata=_STATIC)
+    mutual: bool = field(default=False, metadata=_STATIC)
+
+    def displacement(self) -> Array:
+        """Of one pair."""
+        if not self.periodic:
+            return self.points - self.queries
+        return images.displacement(self.queries, self.points, self.shift, self.lattice)
+
+    def mirrored(self) -> "Near":
+        """Of mutual pairs: (j, i) in the place of (i, j)."""
+        return dataclasses.replace(
+            self, queries=self.points, points=self.queries, shift=-self.shift
+        )
 
     @property
     def space(self) -> list[Array]:
@@ -68,13 +80,13 @@ class Pairs:
         by_columns: Whether a matrix of pairs is best kept with its columns contiguous.
     """
 
-    x_indices: Array = _array(Role.X)
-    y_indices: Array = _array(Role.Y)
-    x_mask: Array | None = _array(Role.X, default=None)
-    y_mask: Array | None = _array(Role.Y, default=None)
+    x_indices: Array = field(metadata=_X)
+    y_indices: Array = field(metadata=_Y)
+    x_mask: Array | None = field(default=None, metadata=_X)
+    y_mask: Array | None = field(default=None, metadata=_Y)
     near: Near | None = None
-    exclude_self: bool = _option()
-    by_columns: bool = _option()
+    exclude_self: bool = field(default=False, metadata=_STATIC)
+    by_columns: bool = field(default=False, metadata=_STATIC)
 
     @staticmethod
     def of(n: Any, m: Any, rank: int = 0, **fields: Any) -> "Pairs":
@@ -108,9 +120,9 @@ class Pairs:
 def roles_of(record: Pairs | Near) -> list[Role]:
     """Of its leaves."""
     roles: list[Role] = []
-    for field in dataclasses.fields(record):
-        if isinstance(value := getattr(record, field.name), Near):
+    for own in dataclasses.fields(record):
+        if isinstance(value := getattr(record, own.name), Near):
             roles += roles_of(value)
-        elif "role" in field.metadata:
-            roles += [field.metadata["role"]] * len(jax.tree.leaves(value))
+        elif "role" in own.metadata:
+            roles += [own.metadata["role"]] * len(jax.tree.leaves(value))
     return roles

@@ -1,9 +1,11 @@
 """A reduction by compiled steps. Those keep one side's rows, so some formulas take several passes."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
 from jaxops15._core import maps
@@ -60,9 +62,9 @@ def _translated(
 
     def function(*arguments: Array) -> list[Any]:
         ways = [(formula(*arguments[:count]), values)]
-        if mirrored:
-            shift = formula.roles.index(Role.SHIFT)
-            swapped = dict(zip(again, arguments[count:], strict=True)) | {shift: -arguments[shift]}
+        if mirrored and (pair := reduction.pairs(arguments)).near:
+            back = jax.tree.leaves(dataclasses.replace(pair, near=pair.near.mirrored()))
+            swapped = dict(enumerate(back)) | dict(zip(again, arguments[count:], strict=True))
             ways.append((formula(*(swapped.get(i, arguments[i]) for i in range(count))), mirrored))
         return [(way.counts, way.silent, way.values[i]) for way, wanted in ways for i in wanted]
 
