@@ -12,6 +12,7 @@ from benchmarks import (
     reductions,
     rows,
     space,
+    wide,
 )
 from benchmarks.case import Case
 
@@ -26,6 +27,7 @@ def all_cases(gpu: bool) -> list[Case]:
         formulas,
         space,
         networks,
+        wide,
         elementwise,
         custom,
         rows,

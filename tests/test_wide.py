@@ -10,7 +10,7 @@ from pairwise import all_pairs, dense, gaussian, in_float64, rows
 from probes import against, along, assert_trees_close, kernels_in
 
 from jaxops15 import cdist, kernel_logsumexp, kernel_matmul, knn, pair_reduce
-from jaxops15._pairs.wide import stages
+from jaxops15._pairs.wide import strips
 
 D = 40
 
@@ -18,8 +18,8 @@ D = 40
 @pytest.fixture(autouse=True)
 def short_strips(monkeypatch):
     """Eleven rows take two loops, one within the other, and some padding."""
-    monkeypatch.setattr(stages, "_STRIPS", dict.fromkeys(stages._STRIPS, (1, 3)))
-    monkeypatch.setattr(stages, "_MOST_ROUNDS", 2)
+    monkeypatch.setattr(strips, "_STRIPS", dict.fromkeys(strips._STRIPS, (1, 3)))
+    monkeypatch.setattr(strips, "_MOST_ROUNDS", 2)
 
 
 def derivatives(f, order=1):

@@ -40,25 +40,30 @@ std::optional<Problem> block(const Call& call, FormulaReducer reducer, size_t fi
 
 }  // namespace
 
-// (a Space, the queries' order, the first one's place, the offsets)
+// (a Space, the queries' order, their counts, the cursor)
 std::optional<Problem> tree_stretch(const Call& call) {
-  Reader read(call, kSpaceOperands + 3, 3, false);
+  Reader read(call, kSpaceOperands + 3, 5, false);
   StretchProblem problem{};
   problem.compute = read.compute() = call.operands[0].buffer.dtype;
   check(size_of(problem.compute) >= 4, "a tree must be float32 or float64");
   problem.space = read_euclidean_space(read, 0, problem);
   problem.space.order = read.operand(kSpaceOperands, "n", kInt32);
-  problem.first = read.operand(kSpaceOperands + 1, "1", kInt32);
-  problem.offsets = read.operand(kSpaceOperands + 2, "o", kInt32);
+  problem.counts = read.operand(kSpaceOperands + 1, "n", kInt32);
+  read.size('c') = sizeof(Cursor) / sizeof(int32_t);
+  problem.cursor = static_cast<Cursor*>(read.operand(kSpaceOperands + 2, "c", kInt32).first.data);
   problem.result = read.result(0, "k", kInt32);
   problem.points = read.result(1, "k", kInt32);
   problem.shifts = read.result(2, "ks", kInt32);
+  problem.next = static_cast<Cursor*>(read.result(3, "c", kInt32).first.data);
+  problem.offsets = static_cast<int32_t*>(read.result(4, "o", kInt32).first.data);
   problem.window = read.size('o') - 1, problem.length = read.size('k');
   check(read.size('s') == 0 || read.size('s') == problem.d, "shifts need a column for each axis");
-  check(element_count(call.results[0].shape) == problem.length, "a stretch has one batch");
+  check(problem.window > 0 && problem.length > 0 && problem.length < 1 << 30,
+        "a stretch needs room for some queries, and for fewer than 2^30 pairs");
   const auto found = read.finish(problem, true);
-  const bool has_pairs = found && problem.window > 0 && problem.n > 0;
-  return has_pairs && volume(std::get<StretchProblem>(*found).batches) ? found : std::nullopt;
+  const int64_t queries = found ? volume(std::get<StretchProblem>(*found).batches) * problem.n : 0;
+  check(queries > 0 && queries < 1 << 30, "a stretch is of 1 to 2^30 queries, not ", queries);
+  return found;
 }
 
 std::optional<Problem> block_sum(const Call& call) { return block(call, FormulaReducer::kSum, 2); }

@@ -1,20 +1,22 @@
 // The two ends of a loop in which XLA evaluates a formula: one lists pairs, and one keeps values.
 #pragma once
 
+#include "ops/space/cursor.h"
 #include "problems/formulas.h"
 
 namespace jaxops {
 
-// A stretch of the pairs within a radius. They are numbered batch after batch, and query after
-// query in the space's order. The stretch has one batch of its own.
+// A stretch of the pairs within a radius. It has one batch of its own, for all the space's.
 struct StretchProblem : PairProblem {
   Space space;
-  Operand first;  // (1): the place of its first query, among those of all batches.
-  Operand
-      offsets;  // (window + 1): where each query's pairs begin, counted from the stretch's start.
-  int64_t window, length;
+  Operand counts;  // (n): of each query's pairs.
+  const Cursor* cursor;
+  int64_t length;  // The most pairs that it may have,
+  int64_t window;  // and the most queries.
 
   // The result is each pair's query, among those of all batches.
+  Cursor* next;
+  int32_t* offsets;  // (window + 1): where each query's pairs begin, for the kernels' own use.
   Operand points;
   Operand shifts;  // With d columns, or none.
 };

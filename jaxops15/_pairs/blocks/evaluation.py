@@ -1,9 +1,10 @@
 """A formula's values for a block of pairs."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,26 +17,38 @@ from jaxops15._pairs.formulas.formula import Formula, OfPair, Outcome, Role, is_
 from jaxops15._pairs.scan import broadcasting
 
 
-class Block(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Block:
     """A list of pairs. All of them have the same WEIGHTS.
 
     Attributes:
-        batch: Their places along each batch dimension.
+        shape: The batch dimensions, and then the number of rows of x.
+        x: Their flat positions in that.
+        y: Their rows of y.
         shifts: In a box, those of their images.
     """
 
-    batch: tuple[Array, ...]
+    shape: tuple[Any, ...]
     x: Array
     y: Array
     shifts: Array | None = None
 
     def rows_in(self, leading: Sequence[Any], role: Role) -> Array:
         """Each pair's flat position in the batch dimensions and the rows of an array."""
-        places = *self.batch, *({"n": self.x, "m": self.y}[k] for k in role.rows)
-        flat = jnp.zeros_like(self.x)
-        for place, size in zip(places, leading, strict=True):
-            flat = flat if size == 1 else flat * jnp.asarray(size, flat.dtype) + place
-        return flat
+        sizes = [
+            *leading[: len(self.shape) - 1],
+            leading[len(self.shape) - 1] if "n" in role.rows else 1,
+        ]
+        flat = self.x
+        if (*sizes,) != self.shape:
+            flat = jnp.zeros_like(self.x)
+            for axis in (i for i, size in enumerate(sizes) if size != 1):
+                inner, size = (
+                    jnp.asarray(n, flat.dtype)
+                    for n in (math.prod(self.shape[axis + 1 :]), sizes[axis])
+                )
+                flat = flat * size + jax.lax.rem(jax.lax.div(self.x, inner), size)
+        return flat * jnp.asarray(leading[-1], flat.dtype) + self.y if "m" in role.rows else flat
 
     def take(self, array: Array, role: Role) -> Array | None:
         """With a row for each pair, or one for all."""
@@ -43,7 +56,7 @@ class Block(NamedTuple):
             return None
         if role is Role.SHIFT and self.shifts is not None:
             return self.shifts.astype(array.dtype)
-        rank = len(self.batch) + len(role.rows)
+        rank = len(self.shape) - 1 + len(role.rows)
         rows = array.reshape(math.prod(array.shape[:rank]), *array.shape[rank:])
         if rows.shape[0] == 1:
             return rows
@@ -59,7 +72,7 @@ class Block(NamedTuple):
         def replaced(a: Array) -> Array:
             return jnp.where(jnp.expand_dims(counts, range(1, a.ndim)), a, a[first][None])
 
-        return jax.tree.map(replaced, self)
+        return Block(self.shape, *jax.tree.map(replaced, (self.x, self.y, self.shifts)))
 
 
 def has_totals(formula: Formula) -> bool:
@@ -131,7 +144,7 @@ class Evaluator:
             closed, totals.macros(self._platform, exists.shape[0])
         )()
         values = [
-            jnp.where(counts.any(), a, 0) if role is Role.WEIGHTS else a
+            jnp.where(counts[counts.argmax()], a, 0) if role is Role.WEIGHTS else a
             for a, role in zip(found, formula.destinations, strict=True)
         ]
         return Outcome(counts, vanishes | silent, values)

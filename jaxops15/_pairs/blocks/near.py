@@ -7,7 +7,7 @@ pairs. It is cut into blocks.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,6 @@ _STRETCHES, _MOST_SEARCHES = {"cpu": 1 << 17, "cuda": 1 << 21}, 8
 # A stretch looks at as many queries as would fill it if each had the fewest pairs. Few queries get
 # small blocks, as if each had the most.
 _FEWEST_PAIRS, _MOST_PAIRS, _LEAST_BLOCK = 4, 64, 1024
-
-
-class _Cursor(NamedTuple):
-    query: Array  # The next one's place among those of all batches.
-    given: Array  # How many of its pairs have been visited.
 
 
 def fold(
@@ -51,46 +46,44 @@ def fold(
         # A query is searched for again in each stretch that it has a part in.
         stretch_pairs = max(stretch_pairs, m // _MOST_SEARCHES)
     length = size * max(stretch_pairs // size, 1)
-    window = jax.core.min_dim(queries, max(length // _FEWEST_PAIRS, 1))
 
-    space = [_flattened(a, batch) for a in near.space]
-    order = _in_order(near, platform)
     search = Call(dtype).with_attributes(metric="euclidean", half=False, s=0, k=0, search="within")
     nobody = jnp.full((*(1,) * len(batch), 1), -1, jnp.int32)
-    counts = kernels.neighbours(*near.space, nobody, call=search)[-1]
-    counts = jnp.take_along_axis(*jnp.broadcast_arrays(counts, order), -1, mode="clip")
-    counts = jnp.pad(jnp.broadcast_to(counts, (*batch, n)).ravel().astype(jnp.int32), (0, window))
-    order = jnp.broadcast_to(order, (*batch, n)).reshape(-1, n)
-    writing = Call(dtype).with_attributes(k=length, s=d * near.periodic)
+    counts = kernels.neighbours(*near.space, nobody, call=search)[-1].astype(jnp.int32)
+    order = jnp.broadcast_to(_in_order(near, platform), (*batch, n))
+    given = [_flattened(a, batch) for a in (*near.space, order, counts)]
+    window = length // _FEWEST_PAIRS + 1
+    if not jax.export.is_symbolic_dim(queries):
+        window = min(window, queries)
+    call = Call(dtype).with_attributes(k=length, s=d * near.periodic, o=window + 1)
 
-    def stretch(both: tuple[_Cursor, _T]) -> tuple[_Cursor, _T]:
-        cursor, state = both
-        left = jax.lax.dynamic_slice_in_dim(counts, cursor.query, window).at[0].add(-cursor.given)
-        # Reals cannot overflow, and they are exact as far as the stretch goes.
-        ends = jnp.minimum(left.astype(jnp.float32).cumsum(), length + 1).astype(jnp.int32)
-        offsets = jnp.concatenate([-cursor.given[None], ends])
-        given = *space, order, cursor.query.reshape(1, 1), offsets[None]
-        lists = [a[0] for a in kernels.stretch(*given, call=writing)]
-        found = jnp.minimum(ends[-1], length)
+    def stretch(both: tuple[Array, _T]) -> tuple[Array, _T]:
+        *lists, cursor, _ = kernels.stretch(*given, both[0], call=call)
+        found = kernels.Cursor(*cursor[0]).found
 
         def step(number: Array, state: _T) -> _T:
-            x, y, shifts = (jax.lax.dynamic_slice_in_dim(a, number * size, size) for a in lists)
-            exists = number * size + jnp.arange(size, dtype=jnp.int32) < found
-            x, y, shifts = Block((), x, y, shifts).standing_in(exists)[1:]
-            *places, x = _unravelled(x, [*batch, n])
-            return visit(Block((*places,), x, y, shifts if near.periodic else None), exists, state)
+            slots = number * size + jnp.arange(size, dtype=jnp.int32)
+            # Beyond the last pair, that stands in.
+            x, y, shifts = (
+                a[0]
+                .at[jnp.minimum(slots, found - 1)]
+                .get(mode="promise_in_bounds", wrap_negative_indices=False)
+                for a in lists
+            )
+            block = Block((*batch, n), x, y, shifts if near.periodic else None)
+            return visit(block, slots < found, state)
 
-        state = jax.lax.fori_loop(jnp.int32(0), (found + size - 1) // size, step, state)
-        done = (ends <= length).sum(dtype=jnp.int32)
-        rest = jnp.where(done < jnp.int32(window), length - offsets[done], 0)
-        return _Cursor(cursor.query + done, rest), state
+        return cursor, jax.lax.fori_loop(jnp.int32(0), (found + size - 1) // size, step, both[1])
 
-    start = _Cursor(jnp.int32(0), jnp.int32(0)), state
-    return jax.lax.while_loop(lambda both: both[0].query < jnp.int32(queries), stretch, start)[1]
+    def goes_on(both: tuple[Array, _T]) -> Array:
+        return kernels.Cursor(*both[0][0]).query < jnp.int32(queries)
+
+    start = jnp.zeros((1, len(kernels.Cursor._fields)), jnp.int32)
+    return jax.lax.while_loop(goes_on, stretch, (start, state))[1]
 
 
 def _in_order(near: Near, platform: str | None) -> Array:
-    """The queries' indices, so that those that follow each other are near each other."""
+    """The queries' indices or their complements, so that each is near the one before it."""
     n, rank = near.queries.shape[-2], near.queries.ndim - 2
     if near.mutual and n == near.points.shape[-2]:  # A device may have only some of the queries.
         order = near.nodes[1]
@@ -98,7 +91,7 @@ def _in_order(near: Near, platform: str | None) -> Array:
         order = kernels.tree_of_all(near.queries)[1]
     else:  # There, sorting them would cost more than it saves.
         order = jnp.arange(n, dtype=jnp.int32).reshape(*(1,) * rank, n)
-    return jnp.where(order < 0, ~order, order)
+    return order
 
 
 def _flattened(a: Array, batch: Sequence[Any]) -> Array:
@@ -106,15 +99,3 @@ def _flattened(a: Array, batch: Sequence[Any]) -> Array:
     own, core = a.shape[: len(batch)], a.shape[len(batch) :]
     whole = a if math.prod(own) == 1 else jnp.broadcast_to(a, (*batch, *core))
     return whole.reshape(math.prod(whole.shape[: len(batch)]), *core)
-
-
-def _unravelled(flat: Array, shape: Sequence[Any]) -> list[Array]:
-    places = []
-    for axis in range(len(shape) - 1, -1, -1):
-        if math.prod(shape[:axis]) == 1:
-            place, flat = flat, jnp.zeros_like(flat)
-        else:
-            size = jnp.asarray(shape[axis], flat.dtype)
-            place, flat = jax.lax.rem(flat, size), jax.lax.div(flat, size)
-        places.append(place)
-    return places[::-1]

@@ -122,13 +122,12 @@ class _Blocks:
             ]
             found = evaluation.mapped(formula, spread, rank + 2)
             return found._replace(counts=found.counts & tile.is_new)
-        *batch, x, y = (
-            jax.lax.broadcasted_iota(jnp.int32, tile.sizes, axis).ravel()
-            for axis in range(rank + 2)
+        x, y = jnp.divmod(
+            jnp.arange(math.prod(tile.sizes), dtype=jnp.int32), jnp.int32(tile.sizes[-1])
         )
         is_new = jnp.broadcast_to(tile.is_new, tile.sizes).ravel()
         counts, silent, values = Evaluator(formula, operands, self.platform)(
-            Block((*batch,), x, y), is_new
+            Block((*tile.sizes[:-1],), x, y), is_new
         )
 
         def unflattened(a: Array, role: Role = Role.PAIR) -> Array:

@@ -36,15 +36,17 @@ def plan(reduction: Reduction, platform: str, is_cuda: bool, is_split: bool) -> 
     translated = functools.partial(_translated, reduction, platform, is_cuda)
     formula, pairs = reduction.formula, reduction.pairs(reduction.formula.arguments)
     of = {role: [i for i, r in enumerate(formula.destinations) if r is role] for role in Role}
+    # A pass for y would have to transpose the matrices. Storing a scalar and summing it is faster.
+    if pairs.by_columns and [formula.values[i].size for i in of[Role.Y]] == [1]:
+        of[Role.PAIR], of[Role.Y] = of[Role.PAIR] + of[Role.Y], []
     # Each row has a share of those that all pairs add to.
     of[Role.Y if of[Role.Y] and not of[Role.X] else Role.X] += of[Role.SHARED] + of[Role.WEIGHTS]
     if pairs.near and pairs.near.mutual and not is_split and of[Role.X] and of[Role.Y]:
         return [translated(Role.X, of[Role.X], of[Role.Y])]
     # Stored values are written along the lanes.
     along = Role.X if pairs.by_columns else Role.Y
-    groups = [(side, of[side]) for side in (Role.X, Role.Y) if of[side]]
-    groups += [(along, [i]) for i in of[Role.PAIR]]
-    return [translated(own, values) for own, values in groups]
+    reducing = [translated(side, of[side]) for side in (Role.X, Role.Y) if of[side]]
+    return reducing + [translated(along, [i], stores=True) for i in of[Role.PAIR]]
 
 
 def _translated(
@@ -54,6 +56,7 @@ def _translated(
     own: Role,
     values: Sequence[int],
     mirrored: Sequence[int] = (),
+    stores: bool = False,
 ) -> Pass:
     """The `mirrored` values are those of the pair (j, i), so that one walk serves both sides."""
     formula, count = reduction.formula, len(reduction.formula.roles)
@@ -71,7 +74,7 @@ def _translated(
     jaxpr = formulas.trace(function, [*formula.arguments, *(formula.arguments[i] for i in again)])
     roles = [*formula.roles, *(formula.roles[i].mirrored for i in again)]
     destinations = [formula.destinations[i] for i in (*values, *mirrored)]
-    reducer = "store" if destinations == [Role.PAIR] else reduction.reducer.name
+    reducer = "store" if stores else reduction.reducer.name
     inputs, totals = [*map(words.inputs(own).get, roles)], [r is Role.WEIGHTS for r in destinations]
     found = translation.translate(Request(jaxpr, inputs, totals, reducer, platform, is_cuda))
     return Pass([*values, *mirrored], again, words.Code(found, own, roles))

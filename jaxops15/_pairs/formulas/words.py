@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops15._core import compat, lowering, native
+from jaxops15._core import compat, lowering, maps, native
 from jaxops15._core.bits import bitcast
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Fold, Result, Signature
@@ -68,6 +68,8 @@ def reduce(
     found = jax.tree.leaves(kernel(*given, call=call))
 
     if program.reducer == "store":
+        if reduction.formula.destinations[values[0]] is Role.Y:
+            return [(maps.SUM(found[0], call=Call(real, sum_axes=(pairs.rank + 1,))),)]
         return [((found[0].mT if code.own is Role.X else found[0])[..., None],)]
     if pairs.near and program.reducer == "smallest":
         shifts = found.pop().reshape(*found[0].shape, -1)
@@ -125,11 +127,11 @@ def _packed(
     for table in translation.tables:
         own = operands[table] if isinstance(table, int) else jnp.expand_dims(table, range(rank))
         shared.append(as_words(own.reshape(*own.shape[:rank], math.prod(own.shape[rank:]))))
-    # Matrices hold only reals, and need no copy as words. They lie as (columns, other, own).
+    # Matrices hold one real for each pair, and need no copy as words. They lie as (columns, other, own).
     matrices = jnp.zeros((1,) * (rank + 3), word)
-    if parts := read("pair", [*pairs.sizes.values()]):
-        planes = [jnp.moveaxis(a.astype(real), -1, -3) for a in parts]
-        planes = [a.mT if code.own is Role.X else a for a in planes]
+    stored = [a for a, role in zip(operands, code.roles, strict=True) if role is Role.PAIR]
+    if planes := [stored[i] for i in translation.columns["pair"]]:
+        planes = [(a.mT if code.own is Role.X else a).astype(real)[..., None, :, :] for a in planes]
         matrices = jnp.concatenate(jnp.broadcast_arrays(*planes), -3)
     rows = [of_side(code.own), of_side(code.own.mirrored)]
     parameters = joined(shared, [])[..., None, :]

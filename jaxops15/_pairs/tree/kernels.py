@@ -52,15 +52,17 @@ pairs = Kernel(
     scratch.none,
 )
 
-# A stretch of k of the pairs within the radius, which are numbered query after query. After a space
-# with one batch dimension b come the queries' order in each batch; the place of the first one that
-# has a part in it; and from that one on, where each one's pairs begin and end in the stretch. The
-# results are each pair's query, among those of all batches, its point and its shift. Places beyond
-# the last pair hold anything.
+
+# A stretch of at most k of the pairs within the radius, which are numbered query after query. After a
+# space with one batch dimension b come the queries' order in each batch, the counts of their pairs,
+# and a cursor. The results are each pair's query, among those of all batches; its point; its shift;
+# the next cursor; and room for the offsets of o - 1 queries. Places beyond the last pair hold anything.
+Cursor = reference.Cursor
 stretch = Kernel(
     "tree_stretch",
     Signature(
-        f"{','.join('b' + core for core in SPACE.split(','))},bn,uu,uo->uk,uk,uks", int32=(0, 1, 2)
+        f"{','.join('b' + core for core in SPACE.split(','))},bn,bn,uc->uk,uk,uks,uc,uo",
+        int32=(0, 1, 2, 3, 4),
     ),
     reference.stretch,
     scratch.none,

@@ -40,6 +40,14 @@ class Space(NamedTuple):
         return Space(*operands[:count]), operands[count:]
 
 
+class Cursor(NamedTuple):
+    """Where a stretch of pairs begins, as in src/ops/space/cursor.h."""
+
+    query: Array
+    given: Array
+    found: Array
+
+
 def _batched(function: Callable[..., Any], core_rank: int = 2) -> Callable[..., Any]:
     """For a function whose first operand has so many dimensions."""
 
@@ -205,36 +213,42 @@ def pairs(*operands: Array, k: int, s: int, metric: str, half: bool) -> Any:
 
 
 @functools.partial(_batched, core_rank=3)
-def stretch(*operands: Array, k: int, s: int) -> Any:
-    spaces, (orders, first, (offsets,)) = Space.ahead_of(operands)
-    n, last = orders.shape[1], offsets.shape[0] - 1
+def stretch(*operands: Array, k: int, s: int, o: int) -> Any:
+    spaces, (orders, counts, (start,)) = Space.ahead_of(operands)
+    batches, n = orders.shape
 
-    def add_query(state: tuple) -> tuple:
-        place, lists = state
-        batch, own = jnp.divmod(first[0, 0] + place, jnp.int32(n))
+    def add_query(state: tuple[Cursor, tuple]) -> tuple[Cursor, tuple]:
+        cursor, lists = state
+        batch, place = jnp.divmod(cursor.query, jnp.int32(n))
+        query = jnp.maximum(orders[batch, place], ~orders[batch, place])
         among = _Search(
             Space(*(a.at[batch].get(mode="clip") for a in spaces)), (), "euclidean", False
         )
-        query = orders[batch, own]
 
         def add_image(number: Array, state: tuple) -> tuple:
             slot, lists = state
             shift = images.shift_of(number, among.reaches)
             each = among.queries[query], jnp.int32(-1), among.query_wraps[0]
-            found = ~among.image(each, False, shift, jnp.array(True))[0]
-            slots = slot + jnp.cumsum(found, dtype=jnp.int32) - 1
-            places = jnp.where(found & (slots >= 0), slots, k)
+            near = ~among.image(each, False, shift, jnp.array(True))[0]
+            slots = slot + jnp.cumsum(near, dtype=jnp.int32) - 1
+            places = jnp.where(near & (slots >= 0), slots, k)
             columns = batch * n + query, among.indices.astype(jnp.int32), shift[None, :s]
             both = zip(lists, columns, strict=True)
             return slots[-1] + 1, tuple(a.at[places].set(b, mode="drop") for a, b in both)
 
-        count = jnp.where(offsets[place + 1] > offsets[place], images.count(among.reaches), 0)
-        return place + 1, jax.lax.fori_loop(
-            jnp.int32(0), count, add_image, (offsets[place], lists)
-        )[1]
+        first, count = cursor.found - cursor.given, counts.at[batch, query].get(mode="clip")
+        visited = jnp.where(count > 0, images.count(among.reaches), 0)
+        _, lists = jax.lax.fori_loop(jnp.int32(0), visited, add_image, (first, lists))
+        fits = count <= k - first
+        return Cursor(
+            cursor.query + fits, jnp.where(fits, 0, k - first), jnp.where(fits, first + count, k)
+        ), lists
 
-    def goes_on(state: tuple) -> Array:
-        return (state[0] < jnp.int32(last)) & (offsets[state[0]] < k)
+    def goes_on(state: tuple[Cursor, tuple]) -> Array:
+        return (state[0].query < jnp.int32(batches * n)) & (state[0].found < k)
 
     blank = tuple(jnp.zeros(shape, jnp.int32) for shape in ((k,), (k,), (k, s)))
-    return [a[None] for a in jax.lax.while_loop(goes_on, add_query, (jnp.int32(0), blank))[1]]
+    cursor, lists = jax.lax.while_loop(
+        goes_on, add_query, (Cursor(*start)._replace(found=jnp.int32(0)), blank)
+    )
+    return [a[None] for a in (*lists, jnp.stack(cursor), jnp.zeros(o, jnp.int32))]

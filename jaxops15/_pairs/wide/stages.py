@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,15 +26,11 @@ from jaxops15._pairs.formulas.formula import Formula, Outcome, Role
 from jaxops15._pairs.formulas.pairs import Pairs
 from jaxops15._pairs.formulas.reduction import Arguments, Reduce, Reduction, State
 from jaxops15._pairs.reducers.sums import SUM
-from jaxops15._pairs.wide import products
+from jaxops15._pairs.wide import products, strips
 from jaxops15._pairs.wide.parts import LEAST_FEATURES, Factor, Measure, Parts, Product
 
 # Fewer columns are faster in the steps' registers. Fewer batches are faster one after another.
 _LEAST_COLUMNS, _LEAST_BATCHES = 16, 4
-# A strip's pairs, and its least rows. On a CPU it stays in the cache, and on a GPU it fills that.
-_STRIPS = {"cpu": (1 << 20, 128), "gpu": (1 << 26, 1024)}
-# A loop adds its strips' gradients plainly, so more than this go in loops within loops.
-_MOST_ROUNDS = 32
 
 _PARTS: weakref.WeakKeyDictionary[Formula, Parts] = weakref.WeakKeyDictionary()
 
@@ -138,32 +134,30 @@ class _Stages:
         )
         shared = [self.operands[parts.arguments.index(v)] for v in variables.shared]
         rulers = [*map(self._ruler, measures.values())]
-        values, of_y = self.reduction.formula.values, of_side(other)
+        indices = self.pairs.x_indices if own is Role.X else self.pairs.y_indices
+        rows, of_y = (indices, of_side(own), [ruler.own for ruler in rulers]), of_side(other)
+        read = jax.tree.leaves((rows, of_y, shared, [ruler.other for ruler in rulers]))
+        rank, m = self.pairs.rank, self.pairs.sizes[other.rows]
+        batch = jnp.broadcast_shapes(*(a.shape[:rank] for a in read))
         columns = {
-            i: self._per_row(other, p.columns, values[i]) for i, p in self.plan.products.items()
+            i: _Columns.of(self._per_row(other, p.columns, parts.values[i].aval), batch)
+            for i, p in self.plan.products.items()
         }
-        n, m = (self.pairs.sizes[side.rows] for side in (own, other))
 
         def of_strip(rows: tuple[Array, list[Array], list[Array]]) -> list[State]:
             indices, of_x, features = rows
             distances = [ruler.measure(a).mT for ruler, a in zip(rulers, features, strict=True)]
-            pairs = Pairs.of(indices.shape[-1], m, self.pairs.rank, by_columns=True)
+            pairs = Pairs.of(indices.shape[-1], m, rank, by_columns=True)
             found = self._middle(pairs, variables, Arguments(of_x, of_y, distances, shared))
-            for i, matrix in columns.items():
-                flat = matrix.reshape(*matrix.shape[: pairs.rank + 1], -1)
-                result = products.multiply(found[i][0].mT, flat, self.plan.is_silenced)
-                found[i] = (result.reshape(*result.shape[:-1], *values[i].shape),)
+            for i, (matrix, *_) in columns.items():
+                found[i] = (products.multiply(found[i][0].mT, matrix, self.plan.is_silenced),)
             return found
 
-        indices = self.pairs.x_indices if own is Role.X else self.pairs.y_indices
-        rows = indices, of_side(own), [ruler.own for ruler in rulers]
-        read = jax.tree.leaves((rows, of_y, shared, [ruler.other for ruler in rulers]))
-        pairs_per_row = m * math.prod(
-            jnp.broadcast_shapes(*(a.shape[: self.pairs.rank] for a in read))
-        )
-        found = _in_strips(of_strip, rows, self.pairs.rank, n, pairs_per_row)
-        batch = self.reduction.batch(self.operands)
-        return jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[len(batch) :]), found)
+        found = strips.map(of_strip, rows, rank, m * math.prod(batch))
+        for i, own_columns in columns.items():
+            found[i] = (own_columns.restored(found[i][0]),)
+        whole = self.reduction.batch(self.operands)
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, whole + a.shape[rank:]), found)
 
     def _middle(self, pairs: Pairs, variables: Arguments, arrays: Arguments) -> list[State]:
         parts, formula = self.plan.parts, self.reduction.formula
@@ -272,32 +266,27 @@ class _Ruler(NamedTuple):
         return jax.lax.cond((weights < 0).any(), with_rest, lambda: positive)
 
 
-def _in_strips(
-    function: Callable[[Any], Any], rows: Any, axis: int, n: int, pairs_per_row: int
-) -> Any:
-    """Maps over strips of the n rows along an axis, and saves nothing of them for a gradient."""
-    pairs, least = _STRIPS["cpu" if jax.default_backend() == "cpu" else "gpu"]
-    count = -(-n // max(pairs // pairs_per_row, least))
-    if count == 1:
-        return function(rows)
-    depth = math.ceil(math.log(count, _MOST_ROUNDS) - 1e-9)
-    rounds = [math.ceil(count ** (1 / depth) - 1e-9)] * depth
-    height = -(-n // math.prod(rounds))
+class _Columns(NamedTuple):
+    """The last factor of a product, with the batches that share its first as further columns.
 
-    def cut(a: Array) -> Array:  # The padding's results are dropped, and so it is silent.
-        padding = [(0, (height * math.prod(rounds) - n) * (i == axis)) for i in range(a.ndim)]
-        strips = jnp.pad(a, padding, mode="edge").reshape(
-            *a.shape[:axis], -1, height, *a.shape[axis + 1 :]
-        )
-        strips = jnp.moveaxis(strips, axis, 0)
-        return strips.reshape(*rounds, *strips.shape[1:])
+    Attributes:
+        matrix: (..., m, columns).
+        axes: Those of the batches.
+        shape: Of the columns: the value's, and then those batches'.
+    """
 
-    def joined(a: Array) -> Array:
-        strips = jnp.moveaxis(a.reshape(-1, *a.shape[depth:]), 0, axis)
-        whole = strips.reshape(*strips.shape[:axis], -1, *strips.shape[axis + 2 :])
-        return jax.lax.slice_in_dim(whole, 0, n, axis=axis)
+    matrix: Array
+    axes: list[int]
+    shape: tuple[int, ...]
 
-    loop: Callable[[Any], Any] = jax.checkpoint(function, prevent_cse=False)
-    for _ in rounds:
-        loop = functools.partial(jax.lax.map, loop)
-    return jax.tree.map(joined, loop(jax.tree.map(cut, rows)))
+    @staticmethod
+    def of(given: Array, batch: Sequence[int]) -> "_Columns":
+        """`batch` is the first factor's."""
+        axes = [i for i, size in enumerate(batch) if size == 1 != given.shape[i]]
+        moved = jnp.expand_dims(jnp.moveaxis(given, axes, range(-len(axes), 0)), axes)
+        rows, shape = moved.shape[: len(batch) + 1], moved.shape[len(batch) + 1 :]
+        return _Columns(moved.reshape(*rows, -1), axes, shape)
+
+    def restored(self, product: Array) -> Array:
+        apart = product.reshape(*product.shape[:-1], *self.shape).squeeze(self.axes)
+        return jnp.moveaxis(apart, range(-len(self.axes), 0), self.axes)

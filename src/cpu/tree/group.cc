@@ -1,6 +1,7 @@
 #include "cpu/tree/group.h"
 
 #include "cpu/plan.h"
+#include "ops/space/cursor.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -97,7 +98,7 @@ void Group<T>::point_at(int begin, int end) {
   const Strided<T> rows = batch[groups_.space_.queries].template as<T>();
   for (int lane = 0; lane < kLanes<T>; ++lane) {
     const int place = first + std::min(lane, count - 1);
-    queries[lane] = given   ? std::clamp(given[place], 0, groups_.n_ - 1)
+    queries[lane] = given   ? query_of(given[place], groups_.n_)
                     : order ? order[place]
                             : tree_.unmasked(tree_.order[place]);
     for (int c = 0; c < tree_.d; ++c) unmoved_[c][lane] = rows[queries[lane]][c];

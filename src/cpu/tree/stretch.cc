@@ -40,26 +40,40 @@ void list_pairs(const StretchProblem& problem, const int32_t* offsets, Group<T>&
   if (wanted) group.find_within(take, wanted);
 }
 
+// Gives the queries from place `first` on their offsets, and returns how many have a part.
+int64_t share_out(const StretchProblem& problem, int64_t first) {
+  const int64_t most = std::min(problem.window, volume(problem.batches) * problem.n - first);
+  int64_t count = 0, begin = 0, end = -std::max(problem.cursor->given, 0);
+  problem.offsets[0] = end;
+  for (Batch batch; count < most && end < problem.length;
+       problem.offsets[++count] = std::min(end, problem.length)) {
+    const int64_t place = (first + count) % problem.n;
+    if (count == 0 || place == 0)
+      batch = Batch{}.moved(problem.batches, (first + count) / problem.n);
+    const int query = query_of(batch.start<int32_t>(problem.space.order)[place], problem.n);
+    begin = end, end += std::max(batch.start<int32_t>(problem.counts)[query], 0);
+  }
+  *problem.next = Cursor::after(first + count - 1, begin, end, problem.length);
+  return count;
+}
+
 }  // namespace
 
 Job plan(const StretchProblem& given) {
   const auto problem = std::make_shared<const StretchProblem>(given);
-  const int32_t* const offsets = Batch{}.start<int32_t>(given.offsets);
-  const int64_t all = volume(given.batches) * given.n;
-  const int64_t first = std::clamp<int64_t>(*Batch{}.start<int32_t>(given.first), 0, all);
-  const int64_t count = std::find_if(offsets, offsets + std::min(given.window, all - first),
-                                     [&](int32_t offset) { return offset >= given.length; }) -
-                        offsets;
+  const int64_t first =
+      std::clamp<int64_t>(given.cursor->query, 0, volume(given.batches) * given.n - 1);
+  const int64_t count = share_out(given, first);
   return visit_compute_type(given.compute, [&]<class T>(T) -> Job {
     const auto groups = std::make_shared<const Groups<T>>(given, given.space, Norm::kEuclidean);
-    const int64_t rows = round_up(ceil_div(count + 1, kEnoughTasks / 2), 4 * kLanes<T>);
+    const int64_t rows = round_up(ceil_div(count, kEnoughTasks / 2), 4 * kLanes<T>);
     const auto run = [=](int64_t task) {
       const int64_t begin = first + task * rows;
       groups->for_each(begin, std::min(begin + rows, first + count), [&](Group<T>& group) {
-        list_pairs(*problem, offsets + (group.place() - first), group);
+        list_pairs(*problem, problem->offsets + (group.place() - first), group);
       });
     };
-    return {{ceil_div(count + 1, rows), 500.0 * count + 20.0 * offsets[count], run}};
+    return {{ceil_div(count, rows), 500.0 * count + 20.0 * given.next->found, run}};
   });
 }
 
