@@ -11,6 +11,8 @@
 
 #define JAXOPS_STEP JAXOPS_INLINE
 #define JAXOPS_LAMBDA __attribute__((always_inline))
+// Otherwise more than 16 values would go through memory at each turn.
+#define JAXOPS_UNROLL_VALUES _Pragma("GCC unroll 128")
 
 namespace jaxops::formula {
 
@@ -31,6 +33,13 @@ JAXOPS_STEP bool any_lane(Truth truth) { return cpu::any(truth); }
 #include "custom/steps.h"
 
 namespace jaxops::formula {
+
+// GCC makes a comparison's vector by a masked load of a constant. If no lane is set and nothing
+// else has read that page, such a load takes hundreds of cycles each time.
+JAXOPS_STEP void touch_constants() {
+  static const char kAmongThem = 1;
+  [[maybe_unused]] const char read = *static_cast<const volatile char*>(&kAmongThem);
+}
 
 // One vector of own rows against a chunk.
 template <class Formula, bool kSums>
@@ -117,12 +126,16 @@ struct Lanes {
   }
 
   static JAXOPS_STEP void add(Result& sums, const Result& terms) {
+    JAXOPS_UNROLL_VALUES
     for (int c = 0; c < kReals; ++c) sums.reals[c] += terms.reals[c];
+    JAXOPS_UNROLL_VALUES
     for (int c = 0; c < kIntegers; ++c)
       sums.integers[c] = plus(sums.integers[c], terms.integers[c]);
   }
   static JAXOPS_STEP void put(const Result& values, T* to, int64_t stride) {
+    JAXOPS_UNROLL_VALUES
     for (int c = 0; c < kReals; ++c) cpu::store(to + c * stride, values.reals[c]);
+    JAXOPS_UNROLL_VALUES
     for (int c = 0; c < kIntegers; ++c)
       cpu::store(to + (kReals + c) * stride, bit_cast<Real>(values.integers[c]));
   }
@@ -141,6 +154,7 @@ struct Lanes {
 #define JAXOPS_EXPORT_LANES(Formula, kSums)                                                 \
   extern "C" __attribute__((visibility("default"))) JAXOPS_INTERLEAVED void jaxops15_entry( \
       const jaxops::cpu::CompiledChunk<jaxops::formula::T>& chunk) {                        \
+    jaxops::formula::touch_constants();                                                     \
     for (int lane = 0; lane < chunk.width; lane += jaxops::kLanes<jaxops::formula::T>)      \
       Formula::run(jaxops::formula::Lanes<Formula, kSums>{chunk, lane});                    \
   }

@@ -62,9 +62,12 @@ struct Values {
   // Puts `absent` in the place of each value that does not count.
   JAXOPS_STEP void mask(Real absent) {
     if (__builtin_expect(any_lane(silent), 0)) {
+      JAXOPS_UNROLL_VALUES
       for (Real& value : reals) value = silent & !is_finite(value) ? absent : value;
     }
+    JAXOPS_UNROLL_VALUES
     for (Real& value : reals) value = keep ? value : absent;
+    JAXOPS_UNROLL_VALUES
     for (Integer& value : integers) value = keep ? value : Integer{};
   }
 };

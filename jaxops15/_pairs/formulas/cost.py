@@ -37,7 +37,7 @@ class _Rates(NamedTuple):
 
 
 # Within a radius, three in four lanes of the steps are idle, and XLA's pairs must be listed.
-_OF_ALL_PAIRS, _OF_NEAR_PAIRS = _Rates(0.006, 0.5, 0.08, 0.005), _Rates(0.025, 25, 0.08, 0.005)
+_OF_ALL_PAIRS, _OF_NEAR_PAIRS = _Rates(0.012, 2, 0.2, 0.005), _Rates(0.035, 35, 0.2, 0.005)
 # The elements of a block. On a CPU they stay in the cache, and on a GPU they hide the launches.
 _BLOCK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
 _LEAST_PAIRS, _MOST_PAIRS = 64, {"cpu": 1 << 14, "cuda": 1 << 22}

@@ -5,6 +5,7 @@
 
 #define JAXOPS_STEP JAXOPS_DEVICE
 #define JAXOPS_LAMBDA
+#define JAXOPS_UNROLL_VALUES
 
 namespace jaxops::formula {
 
