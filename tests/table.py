@@ -301,17 +301,20 @@ def layer(r, *_):
 
 
 def by_blocks(x, y):
-    ways = "sum", "logsumexp", "max"
-    found = [
-        jaxops15.radius_reduce(layer, x, y, radius_among(y), reduce=way, box=BOX) for way in ways
-    ]
-    return found[0] + jnp.exp(found[1]) + jnp.maximum(found[2], -1)
+    """Each reducer has a target, but their derivatives are all sums."""
+
+    def reduced(way, x, y):
+        return jaxops15.radius_reduce(layer, x, y, radius_among(y), reduce=way, box=BOX)
+
+    logsumexp, most = (reduced(way, *jax.lax.stop_gradient((x, y))) for way in ("logsumexp", "max"))
+    return reduced("sum", x, y) + jnp.exp(logsumexp) + jnp.maximum(most, -1)
 
 
 def plain_blocks(x, y):
     ends, _, near = nearest_images(x, y)
     values = jax.vmap(jax.vmap(layer))(ends)
-    return (values + jnp.exp(values)).sum(1, where=near) + values.max(1, where=near, initial=-1)
+    others = jnp.exp(values).sum(1, where=near) + values.max(1, where=near, initial=-1)
+    return values.sum(1, where=near) + jax.lax.stop_gradient(others)
 
 
 SPACE = [

@@ -22,18 +22,22 @@ from jaxops15._core.native import FORMULA, target
 from jaxops15._jit import steps
 
 SAVED = pathlib.Path(__file__).with_name("saved_custom") / f"{target(FORMULA)}.npz"
+PROGRAMS = sorted(SAVED.parent.glob(f"{target(FORMULA)}*.npz"))
 
 
-def test_the_saved_program_has_every_step_and_reducer():
-    with np.load(SAVED) as saved:
-        text = export.deserialize(bytearray(saved["program"])).mlir_module()
+def test_the_saved_programs_have_every_step_and_reducer():
+    text = ""
+    for path in PROGRAMS:
+        with np.load(path) as saved:
+            text += export.deserialize(bytearray(saved["program"])).mlir_module()
     assert [name for name in steps.OPERATIONS if f"[\\22{name}\\22," not in text] == []
     assert all(f"\\22{name}\\22,\\22float64" in text for name in steps.REDUCERS)
 
 
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
 @pytest.mark.every_lowering
-def test_a_program_that_a_release_saved_still_runs(platform):
-    with np.load(SAVED) as saved:
+def test_a_program_that_a_release_saved_still_runs(path, platform):
+    with np.load(path) as saved:
         program = export.deserialize(bytearray(saved["program"]))
         args, expected = (saved["x"], saved["y"]), saved["expected"]
     if "emulated" in platform:
@@ -52,12 +56,11 @@ def test_one_program_serves_every_size_and_platform(monkeypatch, rng):
     args = rows(rng, (8, 3), (12, 3))
     with monkeypatch.context() as patch, lowered_as("cpu"):
         patch.setenv("CXX", "absent++")
-        with pytest.warns(RuntimeWarning, match="only CPUs and CUDA GPUs"):
-            program = export.export(
-                summary(jaxops15.pair_reduce),
-                platforms=("cpu", "cuda", "tpu"),
-                disabled_checks=jaxops15.export_checks(),
-            )(*export.symbolic_args_specs(args, ["n, 3", "m, 3"]))
+        program = export.export(
+            summary(jaxops15.pair_reduce),
+            platforms=("cpu", "cuda", "tpu"),
+            disabled_checks=jaxops15.export_checks(),
+        )(*export.symbolic_args_specs(args, ["n, 3", "m, 3"]))
     program = export.deserialize(program.serialize())
     assert target(FORMULA) in program.mlir_module()
     assert "#include" not in program.mlir_module()
@@ -112,6 +115,14 @@ def test_the_call_that_the_others_spoil_is_sound(platform):
     assert call(platform)[0].tolist() == [[12], [12]]
 
 
+def test_saved_steps_stay_within_their_arrays():
+    """Both places are far out of range, and so are taken as 0."""
+    steps = [["integer", 2**31 - 1], ["lookup", 0], ["truth", 1], ["truth", 0]]
+    changes = {"format": 2, "columns": [1, 1, 0, 0, 0], "steps": steps, "keep": 2, "silent": 3}
+    changes |= {"reals": [1], "integers": [0], "table": 1, "deposits": 1, "deposited": 2}
+    assert call("cpu", changes, results=[*RESULTS, f32(2)])[2].tolist() == [12, 0]
+
+
 def with_step(*step):
     return {"steps": [*PRODUCT["steps"][:2], step, *PRODUCT["steps"][3:]]}
 
@@ -119,7 +130,11 @@ def with_step(*step):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format": 2}, "format 2; upgrade"),
+        ({"format": 3}, "format 3; upgrade"),
+        ({"table": 2**30}, "no integer below"),
+        ({"deposits": 1, "deposited": 5}, "no integer below 1"),
+        ({"deposited": 5}, "deposits need an array"),
+        ({"steps": [*PRODUCT["steps"][:1], ["integer", 0], ["lookup", 1]]}, "no table"),
         ({"reducer": "sum(0); puts"}, "unknown reducer"),
         ({"source": "puts"}, "source"),
         ({"columns": [1, 1, 0]}, "an input is missing"),

@@ -81,6 +81,16 @@ def test_ties_go_to_the_lower_index_and_nan_comes_last(platform):
     assert np.isnan([found["sum"], found["logsumexp"]]).all()
 
 
+@pytest.mark.parametrize("m", [300, 9000])
+def test_a_far_greater_logit_does_not_hide_an_earlier_nan(platform, m):
+    logits, origin = np.zeros(m, "float32"), np.zeros((m, 1), "float32")
+    logits[0], logits[-1] = np.nan, 1e3
+    assert np.isnan(pair_reduce(product, np.float32([1]), logits, "logsumexp"))
+    assert np.isnan(jaxops15.kernel_logsumexp(origin[:1], origin, logits, metric="dot"))
+    options = {"log_weights": logits, "metric": "dot", "normalize": True}
+    assert np.isnan(jaxops15.kernel_matmul(origin[:1], origin, origin + 1, **options))
+
+
 def test_logsumexp_of_extremes(platform):
     x, y = np.float32([1, -1, 0]), np.float32([1e30, -1e30, 3])
     np.testing.assert_allclose(

@@ -211,6 +211,16 @@ def test_vmap(platform, rng, axes):
         assert_alike(jax.tree.map(lambda a, b=b: a[b], mapped), jax.jit(everything)(*own))
 
 
+def test_a_gradient_of_a_batch_that_shares_its_weights(rng):
+    clouds, w = on_a_grid(rng, 3, 9, 3), *rows(rng, (3, 2))
+
+    def loss(w, x):
+        return radius_reduce(lambda r, *_: jnp.tanh(r @ w), x, x, 0.6, reduce="max").sum()
+
+    batched = jax.grad(lambda w: jax.vmap(loss, (None, 0))(w, clouds).sum())
+    assert_trees_close(jax.jit(batched)(w), sum(jax.grad(loss)(w, x) for x in clouds))
+
+
 def test_batch_dimensions_broadcast_and_a_tree_can_be_mapped_or_carried(rng):
     queries, points = on_a_grid(rng, 3, 1, 5, 2), on_a_grid(rng, 2, 9, 2)
     trees = build_tree(points, box=1.0)
@@ -258,7 +268,6 @@ def test_all_atoms_sharded(rng):
         assert_equal(jax.jit(mapped)(jax.device_put(x, jax.P("a"))), knn(x, x, 2, box=1))
 
 
-@pytest.mark.filterwarnings("ignore:.*only CPUs and CUDA GPUs")
 def test_export_with_symbolic_sizes_and_a_tree_as_an_argument(rng):
     def exported(f, *types):
         checks = {"disabled_checks": jaxops15.export_checks(), "platforms": ["cpu", "cuda", "tpu"]}

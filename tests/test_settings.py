@@ -119,7 +119,6 @@ def in_float64(function):
 
 
 @each(EVERYTHING)
-@pytest.mark.filterwarnings("ignore:.*only CPUs and CUDA GPUs")
 @pytest.mark.halved
 def test_x64_may_be_set_inside_a_jitted_function(op, rng):
     args, function = op.arguments(rng), in_float64(op.function)

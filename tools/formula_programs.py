@@ -1,5 +1,6 @@
-"""The calls that the saved program of users' formulas makes: every step, and every reducer."""
+"""The calls that the saved programs of users' formulas make: every step, and every reducer."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -79,3 +80,21 @@ def plain(x: Array, y: Array) -> Array:
         return reduce(jnp.where(squares <= _RADIUS**2, squares, absent), 1)
 
     return everything(reducing, cdist, near, x, y)
+
+
+def with_a_table(reducing: Callable[..., Array], x: Array, y: Array) -> Array:
+    def loss(table: Array) -> Array:
+        return (reducing(lambda a, b: table[(20 * a @ b).astype(int)] * b[0], x, y) ** 2).sum()
+
+    return jnp.append(*jax.value_and_grad(loss)(jnp.cos(jnp.arange(40.0))))
+
+
+def _dense(f: Callable[..., Array], x: Array, y: Array) -> Array:
+    return jax.vmap(jax.vmap(f, (None, 0)), (0, None))(x, y).sum(1)
+
+
+# Ours and plain JAX, for each format of the steps.
+BY_SUFFIX: dict[str, list[Callable[..., Array]]] = {
+    "": [ours, plain],
+    "_format2": [functools.partial(with_a_table, f) for f in (jaxops15.pair_reduce, _dense)],
+}

@@ -57,15 +57,15 @@ def main() -> None:
             save([op for op in table.EVERYTHING if target(name) in table.targets_of(op.name)], path)
             print(f"saved {path.name}")
 
-    path = FOLDER.with_name("saved_custom") / f"{target(FORMULA)}.npz"
-    if not path.exists():
-        rng = np.random.default_rng(0)
-        x, y = (rng.uniform(0.1, 0.9, (rows, 2)).astype("float32") for rows in (3, 4))
-        types = export.symbolic_args_specs([x, y], ["n, 2", "m, 2"])
-        saved = _exported(formula_programs.ours, types)
-        expected = formula_programs.plain(jnp.asarray(x), jnp.asarray(y))
-        np.savez_compressed(path, x=x, y=y, expected=expected, program=saved)
-        print(f"saved {path.name}")
+    for suffix, (ours, plain) in formula_programs.BY_SUFFIX.items():
+        path = FOLDER.with_name("saved_custom") / f"{target(FORMULA)}{suffix}.npz"
+        if not path.exists():
+            rng = np.random.default_rng(0)
+            x, y = (rng.uniform(0.1, 0.9, (rows, 2)).astype("float32") for rows in (3, 4))
+            saved = _exported(ours, export.symbolic_args_specs([x, y], ["n, 2", "m, 2"]))
+            expected = plain(jnp.asarray(x), jnp.asarray(y))
+            np.savez_compressed(path, x=x, y=y, expected=expected, program=saved)
+            print(f"saved {path.name}")
 
 
 if __name__ == "__main__":

@@ -55,6 +55,11 @@ def instructions(program: Program, platform: str) -> float:
     return writer.slowness * (_cost_per_pair(program, varies) + values)
 
 
+def least_instructions(products: float) -> float:
+    """What `instructions` gives at least on a CPU, for a formula of so many multiply-adds."""
+    return products * (_Rolled.slowness if products > _MOST_UNROLLED else 1)
+
+
 def _varies(program: Program) -> list[bool]:
     """For each step, whether it changes from one other row to the next."""
     varies: list[bool] = []

@@ -10,7 +10,7 @@ from jaxops15._jit import lanes, scalars, steps
 from jaxops15._jit.builder import Builder, TooLarge
 
 # Of a smaller array, comparing the index with each place is as fast.
-LEAST_SIZE = 17
+LEAST_SIZE = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

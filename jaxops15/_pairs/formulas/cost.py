@@ -65,7 +65,9 @@ def may_suit_steps(formula: Formula, near: bool) -> bool:
     if Role.WEIGHTS not in formula.roles:
         return True
     rates = _OF_NEAR_PAIRS if near else _OF_ALL_PAIRS
-    return rates.step * work_of(formula).products <= _time_by_xla(formula, rates)
+    return rates.step * source.least_instructions(work_of(formula).products) <= _time_by_xla(
+        formula, rates
+    )
 
 
 def suits_steps(formula: Formula, near: bool, programs: Sequence[Program], platform: str) -> bool:

@@ -14,8 +14,8 @@ namespace jaxops::cpu {
 
 template <class T>
 class Deposits {
-  // Clearing a copy and adding it up takes about this many instructions per sum.
-  static constexpr double kCostOfSum = 16;
+  // A further copy needs this many instructions of work per sum, to outweigh paging it in.
+  static constexpr double kCostOfSum = 256;
   static constexpr int64_t kMostBytes = 1 << 24;
 
  public:
