@@ -13,6 +13,7 @@ from plugins.sharing import expected_of, jit_once
 from probes import assert_trees_close, kernels_in
 from processes import run_code
 
+import jaxops15
 from jaxops15 import pair_reduce
 from jaxops15._jit import cpu_compiler
 

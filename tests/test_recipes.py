@@ -14,8 +14,9 @@ START, *RECIPES = re.split("^## ", (ROOT / "docs/recipes.md").read_text(), flags
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda text: text.partition("\n")[0].split()[-1])
 @pytest.mark.halved
 def test_recipe(recipe):
-    if "jax_md" in recipe and not importlib.util.find_spec("jax_md"):
-        pytest.skip("jax-md is no dependency of the tests")
+    for library in "jax_md", "flax":
+        if library in recipe and not importlib.util.find_spec(library):
+            pytest.skip(f"{library} is no dependency of the tests")
     source = """
         import doctest, sys, warnings
         warnings.filterwarnings("error", "jaxops15")

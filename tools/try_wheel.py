@@ -12,7 +12,7 @@ def main(way: str) -> None:
         warnings.simplefilter("always")
         test = doctest.DocTestParser().get_doctest(text, {}, "README.md", None, 0)
         failed, attempted = doctest.DocTestRunner().run(test)
-    fell_back = [str(w.message) for w in caught if "runs as slower plain JAX" in str(w.message)]
+    fell_back = [str(w.message) for w in caught if "runs more slowly, by XLA" in str(w.message)]
     print(f"{attempted - failed} of {attempted} lines are right", *fell_back[:1], sep="\n")
     if failed or bool(fell_back) != (way == "plain"):
         sys.exit(f"expected right results from {way} formulas")
