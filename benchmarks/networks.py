@@ -57,7 +57,7 @@ def _searching(f: Function, x: Array, rows: Any, how: Any) -> Array:
     return jax.vmap(of_cloud)(x, rows)
 
 
-def _from_list(edges: Array, f: Function, x: Array, rows: Any, how: str) -> Array:
+def _from_list(edges: Any, f: Function, x: Array, rows: Any, how: str) -> Array:
     (i, j), flat, rows = edges.T, x.reshape(-1, 3), rows.reshape(-1, rows.shape[-1])
     values = jax.vmap(f)(flat[j] - flat[i], rows[i], rows[j])
     segments = jax.ops.segment_sum if how == "sum" else jax.ops.segment_max

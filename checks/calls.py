@@ -9,6 +9,7 @@ import functools
 import pathlib
 import re
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -62,6 +63,7 @@ class RawCall:
     attributes: dict[str, Any]
     placeholders: tuple[int, ...] = ()  # The operands that are not read.
     patterns: dict[int, Any] = dataclasses.field(default_factory=dict)  # Repeated through operands.
+    in_place: int = 0
 
     def but(self, **changes: Any) -> "RawCall":
         return dataclasses.replace(self, **changes)
@@ -85,8 +87,13 @@ class RawCall:
 
     def run(self, target: str, arguments: list[np.ndarray]) -> list[np.ndarray]:
         with jax.enable_x64():
-            results = jax.ffi.ffi_call(target, self.results)(*arguments, **self.attributes)
-            return [np.asarray(a) for a in results]
+            return [np.asarray(a) for a in self.bound(target)(*arguments)]
+
+    def bound(self, target: str) -> Callable[..., Any]:
+        both = zip(self.operands[: self.in_place], self.results, strict=False)
+        aliases = {i: i for i, (operand, result) in enumerate(both) if operand == result}
+        call = jax.ffi.ffi_call(target, self.results, input_output_aliases=aliases)
+        return functools.partial(call, **self.attributes)
 
 
 class _SavedCall(NamedTuple):
@@ -138,11 +145,18 @@ def valid_call(
     sizes |= {"t": sizes["n"] * (sizes["n"] - 1) // 2, "c": 3, "s": 2}
     patterns: dict[int, Any] = {1: True} if name == "tree" else {}  # It stores absent rows as NaN.
     # A result is defined only if the boxes hold the rows, and offsets are true.
-    if name in _SEARCHES:
+    if name in (*_SEARCHES, "tree_stretch"):
         sizes |= {"l": -(-sizes["m"] // 8), "f": 4, "t": 2, "o": sizes["n"] + 1}
         patterns = {3: 1, 6: np.repeat([0, 1], max(sizes["d"], 1))} | (
             {9: 0} if "pairs" in name else {}
         )
+    if name == "tree_stretch":  # Its batch is a core dimension, and its first query fills it.
+        batch, sizes = (), sizes | {"b": 3}
+        attributes["window"] = np.int64(1)
+        patterns |= {1: 9, 3: 0, 5: np.arange(max(sizes["m"], 1)), 8: 0, 9: sizes["m"], 10: 0}
+    if name.startswith("block_"):  # A GPU needs sorted rows.
+        sizes |= {"b": sizes["m"], "c": sizes["d"], "e": sizes["d"]}
+        patterns = {signature.in_place + 1: np.arange(max(sizes["m"], 1)) // 2 - 1}
 
     dtypes = [*(_DTYPES.get(kind, dtype) for kind in saved.operands), dtype]  # Weights may follow.
     weighted = weighted or name == "kernel_sum_vjp_w"
@@ -162,4 +176,11 @@ def valid_call(
         attributes=(("k", 2), ("s", sizes["d"]), *attributes.items()),
     )
     results = (ShapeDtypeStruct(r.shape, r.dtype) for r in signature.result_types(operands, call))
-    return RawCall(operands, tuple(results), attributes, _PLACEHOLDERS.get(name, ()), patterns)
+    return RawCall(
+        operands,
+        tuple(results),
+        attributes,
+        _PLACEHOLDERS.get(name, ()),
+        patterns,
+        signature.in_place,
+    )

@@ -42,6 +42,9 @@ class CommandLine final : Attributes {
         side->push_back(allocate(word));
       }
     }
+    // So many results overwrite the first operands.
+    for (int i = 0; has("in_place") && i < integer("in_place"); ++i)
+      results_.at(i) = operands_.at(i);
   }
 
   Call call() const { return {operands_, results_, *this}; }

@@ -51,7 +51,9 @@ def drive(name, call, arguments):
     def words(arrays):
         return [",".join(map(str, (a.dtype, *a.shape))) for a in arrays]
 
-    attributes = [f"{key}={value}" for key, value in call.attributes.items()]
+    attributes = [
+        f"{key}={value}" for key, value in (call.attributes | {"in_place": call.in_place}).items()
+    ]
     command = [name, *attributes, *words(call.operands), "to", *words(call.results)]
     output = subprocess.check_output(
         shlex.split(os.environ["DRIVER"]) + command,

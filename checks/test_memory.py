@@ -51,10 +51,7 @@ def test_memory_is_flat_over_many_calls_of_each_kernel():
 
     @jax.jit
     def everything(arguments):
-        return [
-            jax.ffi.ffi_call(target(name), call.results)(*arguments[name], **call.attributes)
-            for name, call in calls.items()
-        ]
+        return [call.bound(target(name))(*arguments[name]) for name, call in calls.items()]
 
     # The least that one kernel could leak is 32 bytes a call, which makes 3 MiB.
     assert growth_over(CALLS, lambda: everything(arguments)) < MIB

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from table import PUBLIC, ROWS, named
+from table import EVERY_KERNEL, ROWS
 from table_row import Op, with_derivatives
 
 
@@ -74,6 +74,6 @@ class Workload:
 
 WORKLOADS = [
     Workload(op, layout)
-    for op in [*PUBLIC, *named("bce-none")]
+    for op in EVERY_KERNEL
     for layout in _LAYOUTS.get(op.name, [NEAR_PAIRS if "n3" in op.dimensions else MATRIX])
 ]

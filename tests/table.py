@@ -371,4 +371,5 @@ def targets_of(name):
 
 
 PUBLIC = named(*FUNCTIONS)  # Each function has a row of its own name.
+EVERY_KERNEL = PUBLIC + named("bce-none", "radius_reduce by blocks")  # These reach all targets.
 MAIN_DISTANCES = named("knn", "kernel_logsumexp")

@@ -213,7 +213,7 @@ def test_vmap_inside_and_outside_a_gradient(platform, small_blocks, rng, axes, w
     stacked = jax.tree.map(lambda *a: np.stack(a), *members)
     args = [stacked[i] if axes[i] == 0 else members[0][i] for i in range(3)]
     gradient = jax.grad(loss, (0, 1, 2))
-    each = jax.tree.map(lambda *a: np.stack(a), *map(lambda own: jax.jit(gradient)(*own), members))
+    each = jax.tree.map(lambda *a: np.stack(a), *(jax.jit(gradient)(*own) for own in members))
     assert_trees_close(jax.jit(jax.vmap(gradient, axes))(*args), each)
     summed = tuple(
         jax.tree.map(lambda a, i=i: a if axes[i] == 0 else a.sum(0), each[i]) for i in range(3)

@@ -12,15 +12,14 @@ import scipy.spatial.distance
 from probes import assert_trees_close, kernels_in
 from table import (
     DISTANCES,
+    EVERY_KERNEL,
     FORMULAS,
     MAIN,
     OPS,
-    PUBLIC,
     ROWS,
     SPACE,
     bce,
     each,
-    named,
     targets_of,
     with_derivatives,
 )
@@ -96,7 +95,7 @@ def test_values_and_gradients_are_those_of_plain_jax(op, rng):
 
 
 def test_the_table_and_the_modules_have_every_kernel():
-    reached = set().union(*(targets_of(op.name) for op in PUBLIC + named("bce-none")))
+    reached = set().union(*(targets_of(op.name) for op in EVERY_KERNEL))
     assert reached == {target(name) for name in [*KERNELS, CUSTOM, FORMULA]}
     assert set(KERNELS) <= set(cpu.handlers)
 

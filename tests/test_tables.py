@@ -192,7 +192,7 @@ def test_no_gpu_thread_has_a_large_frame(monkeypatch, reduce):
     else:
         pytest.fail("no function was left to XLA")
     cubin = Nvrtc(90).compile(source.write(found[-2], "cuda")[0])
-    # In the section .nv.info, each function has an attribute 0x11 of 8 bytes: itself, and its frame.
+    # In the section .nv.info, each function has an attribute 0x11 of 8 bytes: itself and its frame.
     frames = [
         int.from_bytes(size, "little")
         for size in re.findall(rb"(?s)\x04\x11\x08\x00.{4}(.{4})", cubin)

@@ -60,6 +60,8 @@ std::optional<Problem> tree_stretch(const Call& call) {
   check(read.size('s') == 0 || read.size('s') == problem.d, "shifts need a column for each axis");
   check(problem.window > 0 && problem.length > 0 && problem.length < 1 << 30,
         "a stretch needs room for some queries, and for fewer than 2^30 pairs");
+  check(problem.window == call.attributes.integer("window"), "the offsets do not fit the window");
+  check(element_count(call.results[0].shape) == problem.length, "a stretch has one batch");
   const auto found = read.finish(problem, true);
   const int64_t queries = found ? volume(std::get<StretchProblem>(*found).batches) * problem.n : 0;
   check(queries > 0 && queries < 1 << 30, "a stretch is of 1 to 2^30 queries, not ", queries);

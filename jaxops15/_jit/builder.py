@@ -195,9 +195,17 @@ class Builder:
             else:
                 listed.append((name, *([new[i] for i in operands_of(step)] or operands)))
         counts = tuple(len(read[k]) + len(pool) * (k == "parameter") for k in steps.INPUTS)
-        values = (tuple(new[i] for i in numbers) for numbers in (reals, integers))
-        flags, tables = (new[keep], new[silent]), (self._table_words, deposits, deposited)
         program = steps.Program(
-            reducer, self.bits == 64, counts, (*listed,), *flags, *values, *tables
+            reducer,
+            float64=self.bits == 64,
+            columns=counts,
+            steps=tuple(listed),
+            keep=new[keep],
+            silent=new[silent],
+            reals=tuple(new[i] for i in reals),
+            integers=tuple(new[i] for i in integers),
+            table=self._table_words,
+            deposits=deposits,
+            deposited=deposited,
         )
         return program, read, np.array(pool, self._word)

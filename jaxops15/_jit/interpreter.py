@@ -67,7 +67,7 @@ def run(b: Builder, function: Any, *arguments: Value) -> list[Any]:
     return [*map(read, jaxpr.outvars)]
 
 
-def _apply(b: Builder, equation: Any, operands: Sequence[Value]) -> Any:
+def _apply(b: Builder, equation: Any, operands: Sequence[Any]) -> Any:
     name, steps_of = equation.primitive.name, functools.partial(dense, b)
     rule, first = _rule_of(name), operands[0] if operands else None
     if name in _PASSING or name not in _RULES:
@@ -76,7 +76,7 @@ def _apply(b: Builder, equation: Any, operands: Sequence[Value]) -> Any:
         return terms
     if isinstance(first, Table):
         if name in ("dynamic_slice", "gather"):
-            return rule(b, equation, first, *map(steps_of, operands[1:]))
+            return rule(b, equation, operands[0], *map(steps_of, operands[1:]))
         is_same = (
             name == "convert_element_type" and equation.params["new_dtype"] == first.source.dtype
         )

@@ -76,7 +76,8 @@ class Table:
             if start not in b.known:
                 offset = b.step("times", start, b.constant("i", stride))
                 moved = offset if moved is None else b.step("plus", moved, offset)
-        return Table(self.source, self.view[*slices, ...], moved)
+        index: Any = *slices, ...  # The ellipsis keeps a single element an array.
+        return Table(self.source, self.view[index], moved)
 
     def elements(self, b: Builder) -> np.ndarray:
         if self.view.size > steps.MOST_STEPS:

@@ -92,9 +92,10 @@ for_condensed = for_distances
 
 def for_block(operands: Sequence[Any], call: Call) -> Any:
     """A state for each piece of a block, and each column. It has three words at most."""
-    pieces = operands[-1].shape[-1] // _SIZES.piece_pairs + 1
+    state, *_, rows = operands
+    pieces = rows.shape[-1] // _SIZES.piece_pairs + 1
     return (
-        3 * call.dtype.itemsize * pieces * operands[0].shape[-1] * math.prod(operands[0].shape[:-2])
+        3 * call.dtype.itemsize * pieces * state.shape[-1] * math.prod(state.shape[:-2])
         + _SIZES.alignment
     )
 

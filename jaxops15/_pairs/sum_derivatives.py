@@ -18,7 +18,7 @@ from jaxops15._core import autodiff, compat, maps, mesh_axes
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call
 from jaxops15._pairs import sum_kernels
-from jaxops15._pairs.sum_reference import LETTERS, Sum, unpacked
+from jaxops15._pairs.sum_reference import LETTERS, Curvature, SecondTangent, Sum, Tangent, unpacked
 
 Arrays = Mapping[str, Any]  # By letter, in the order of LETTERS.
 
@@ -107,16 +107,19 @@ def _pull(
     return cotangents
 
 
-def _linear(letters: str, operands: Sequence[Any]) -> dict[str, Any]:
-    """The types of the operands that are being transposed."""
-    pairs = zip(letters, operands, strict=False)
-    return {k: a.aval for k, a in pairs if compat.is_undefined_primal(a)}
+def _linear(arrays: Arrays) -> dict[str, Any]:
+    """The types of the arrays that are being transposed."""
+    return {k: a.aval for k, a in arrays.items() if compat.is_undefined_primal(a)}
 
 
-def _given(call: Call, operands: Sequence[Any]) -> dict[str, Array]:
-    """The tangents among the operands that are no placeholders."""
-    names = dict(call.attributes)["moving"]
-    return {k: a for k, a in zip(LETTERS, operands, strict=False) if k in names}
+def _cotangents(found: Arrays, leading: Arrays, operands: Sequence[Any]) -> list[Array | None]:
+    """One for each of the operands, which begin with the `leading` ones."""
+    return [*map(found.get, leading), *[None] * (len(operands) - len(leading))]
+
+
+def _given(call: Call, tangents: Arrays) -> dict[str, Array]:
+    """The tangents that are no placeholders."""
+    return {k: t for k, t in tangents.items() if k in dict(call.attributes)["moving"]}
 
 
 def _nonzero(tangents: Arrays) -> dict[str, Array]:
@@ -134,7 +137,7 @@ def _sums_jvp(primals: Sequence[Array], tangents: Sequence[Any], call: Call) -> 
 
 def _sums_transpose(gs: Sequence[Any], *operands: Any, call: Call) -> list[Array | None]:
     of = Sum.of_arguments(operands)
-    wanted = _linear("".join(of.by_letter()), [*of.by_letter().values()])
+    wanted = _linear(of.by_letter())
     if [*wanted] != ["v"]:
         raise TypeError(
             "A kernel sum is linear only in kernel_matmul's v, so it can be transposed for nothing "
@@ -153,29 +156,30 @@ def _sums_transpose(gs: Sequence[Any], *operands: Any, call: Call) -> list[Array
 
 
 def _tangent_transpose(g: Any, *operands: Any, call: Call) -> list[Array | None]:
-    of, found = Sum(*operands[6:]), {}
+    (along, of), found = Tangent.of_operands(operands), {}
     if not isinstance(g, compat.Zero):
         run = functools.partial(_gradient, g, of)
-        found = _pull(run, _linear(LETTERS, operands), [g, *of.operands()], of, call)
-    return [*map(found.get, LETTERS), *(None for _ in operands[6:])]
+        found = _pull(run, _linear(along), [g, *of.operands()], of, call)
+    return _cotangents(found, along, operands)
 
 
 def _tangent_jvp(primals: Sequence[Array], tangents: Sequence[Any], call: Call) -> tuple[Any, Any]:
-    result, of, terms = sum_kernels.tangent(*primals, call=call), Sum(*primals[6:]), []
-    if inner := _nonzero(_given(call, tangents)):
+    result, terms = sum_kernels.tangent(*primals, call=call), []
+    of, moves = Tangent.of_operands(primals).of, Tangent.of_operands(tangents)
+    if inner := _nonzero(_given(call, moves.along)):
         terms.append(_tangent(inner, of, call))
-    if outer := _nonzero(Sum(*tangents[6:]).by_letter()):
+    if outer := _nonzero(moves.of.by_letter()):
         second = call.with_attributes(outer="".join(outer))
         terms.append(sum_kernels.second_tangent(*_operands(outer, of), *primals, call=second))
     return result, autodiff.total(terms, result)
 
 
 def _second_tangent_transpose(g: Any, *operands: Any, call: Call) -> list[Array | None]:
-    of, inner, found = Sum(*operands[12:]), _given(call, operands[6:]), {}
+    (along, inner), found = SecondTangent.of_operands(operands), {}
     if not isinstance(g, compat.Zero):
-        run = functools.partial(_curvature, inner, g, of)
-        found = _pull(run, _linear(LETTERS, operands), [g, *operands[6:]], of, call)
-    return [*map(found.get, LETTERS), *(None for _ in operands[6:])]
+        run = functools.partial(_curvature, _given(call, inner.along), g, inner.of)
+        found = _pull(run, _linear(along), [g, *inner.operands()], inner.of, call)
+    return _cotangents(found, along, operands)
 
 
 def _as_tangents(z: Array, of: Sum, call: Call) -> dict[str, Array]:
@@ -210,16 +214,18 @@ def _gradient_jvp(
 
 def _curvature_transpose(z: Any, *operands: Any, call: Call) -> list[Array | None]:
     """The tangents of the sums and the totals get nothing: the others' cotangents are whole."""
-    g, of, found = operands[9], Sum(*operands[10:]), {}
+    dg, tangents, _, _, g, of = Curvature.of_operands(operands)
+    leading, found = {"g": dg} | tangents, {}
     if not isinstance(z, compat.Zero):
-        wanted, along = _linear("g" + LETTERS, operands), _as_tangents(z, of, call)
+        wanted, along = _linear(leading), _as_tangents(z, of, call)
+        read = [z, g, *of.operands()]
         if dict(call.attributes)["wrt"] == "v":  # Its gains need values, of which any will do.
             of = _with_values(of, jnp.zeros_like(along["v"]))
         run = functools.partial(_curvature, along, g, of)
-        found = _pull(run, wanted, [z, *operands[9:]], of, call)
+        found = _pull(run, wanted, read, of, call)
         if "g" in wanted:
             found["g"] = autodiff.summed_to(maps.SUM, wanted["g"], _tangent(along, of, call))
-    return [*map(found.get, "g" + LETTERS), *(None for _ in operands[7:])]
+    return _cotangents(found, leading, operands)
 
 
 def _with_values(of: Sum, zeros: Array) -> Sum:

@@ -7,7 +7,7 @@ the queries, so no derivative of them holds an n x m array either.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -48,16 +48,69 @@ class Sum(NamedTuple):
 
     @staticmethod
     def of_arguments(arguments: Sequence[Any], sums: Any = None, totals: Any = None) -> "Sum":
-        return Sum(*(*arguments[:6], sums, totals, *arguments[6:]))
+        x, y, s, b, excluded, v, *w = arguments
+        return Sum(x, y, s, b, excluded, v, sums, totals, *w)
 
     def arguments(self) -> list[Any]:
-        return [*self[:6], *self.operands()[8:]]
+        return [self.x, self.y, self.s, self.b, self.excluded, self.v, *self._weights()]
 
     def operands(self) -> list[Any]:
-        return [*self[: 8 + (self.w is not None)]]
+        return [*self[:-1], *self._weights()]
+
+    def _weights(self) -> list[Any]:
+        return [] if self.w is None else [self.w]
 
     def by_letter(self) -> dict[str, Any]:
         return {k: getattr(self, k) for k in LETTERS if getattr(self, k) is not None}
+
+
+class Tangent(NamedTuple):
+    """The operands of a sum's tangent."""
+
+    along: dict[str, Any]  # For each of LETTERS, its tangent or a placeholder.
+    of: Sum
+
+    @staticmethod
+    def of_operands(operands: Iterable[Any]) -> "Tangent":
+        rest = iter(operands)
+        return Tangent(_take_tangents(rest), Sum(*rest))
+
+    def operands(self) -> list[Any]:
+        return [*self.along.values(), *self.of.operands()]
+
+
+class SecondTangent(NamedTuple):
+    """The operands of a tangent's tangent."""
+
+    along: dict[str, Any]
+    inner: Tangent
+
+    @staticmethod
+    def of_operands(operands: Iterable[Any]) -> "SecondTangent":
+        rest = iter(operands)
+        return SecondTangent(_take_tangents(rest), Tangent.of_operands(rest))
+
+
+class Curvature(NamedTuple):
+    """The operands of the tangent of a gradient, which pulls `g` back."""
+
+    dg: Any
+    along: dict[str, Any]
+    dsums: Any
+    dlog_totals: Any
+    g: Any
+    of: Sum
+
+    @staticmethod
+    def of_operands(operands: Iterable[Any]) -> "Curvature":
+        rest = iter(operands)
+        dg, along = next(rest), _take_tangents(rest)
+        dsums, dlog_totals, g, *of = rest
+        return Curvature(dg, along, dsums, dlog_totals, g, Sum(*of))
+
+
+def _take_tangents(operands: Iterator[Any]) -> dict[str, Any]:
+    return {k: next(operands) for k in LETTERS}
 
 
 def widths(wrt: str, features: Any, channels: Any) -> list[Any]:
@@ -97,28 +150,29 @@ def gradient(g: Array, *operands: Array, wrt: str, sum_axes: tuple, **options: A
 
 
 def tangent(*operands: Array, moving: str, **options: Any) -> Array:
-    of = Sum(*operands[6:])
-    pushed = _along(lambda of: sums(*of.arguments(), **options)[0], of, operands, moving)
+    along, of = Tangent.of_operands(operands)
+    pushed = _along(lambda of: sums(*of.arguments(), **options)[0], of, along, moving)
     return jnp.where(_is_broken(of), jnp.nan, pushed)
 
 
 def second_tangent(*operands: Array, outer: str, **options: Any) -> Array:
+    along, inner = SecondTangent.of_operands(operands)
+
     def function(of: Sum) -> Array:
-        return tangent(*operands[6:12], *of.operands(), **options)
+        return tangent(*inner._replace(of=of).operands(), **options)
 
-    return _along(function, Sum(*operands[12:]), operands, outer)
+    return _along(function, inner.of, along, outer)
 
 
-def curvature(dg: Array, *operands: Array, moving: str, **options: Any) -> Array:
-    g, of = operands[8], Sum(*operands[9:])
-    result = _along(lambda of: gradient(g, *of.operands(), **options), of, operands, moving)
+def curvature(*operands: Array, moving: str, **options: Any) -> Array:
+    dg, along, _, _, g, of = Curvature.of_operands(operands)
+    result = _along(lambda of: gradient(g, *of.operands(), **options), of, along, moving)
     return result + gradient(dg, *of.operands(), **options) if "g" in moving else result
 
 
-def _along(function: Any, of: Sum, tangents: Sequence[Array], moving: str) -> Array:
+def _along(function: Any, of: Sum, tangents: Mapping[str, Array], moving: str) -> Array:
     """The tangent of a function of a sum. Arguments and their tangents broadcast together."""
-    pairs = zip(LETTERS, tangents, strict=False)
-    both = {k: jnp.broadcast_arrays(getattr(of, k), t) for k, t in pairs if k in moving}
+    both = {k: jnp.broadcast_arrays(getattr(of, k), t) for k, t in tangents.items() if k in moving}
     primals, directions = ({k: pair[i] for k, pair in both.items()} for i in range(2))
     return jax.jvp(lambda own: function(of._replace(**own)), [primals], [directions])[1]
 

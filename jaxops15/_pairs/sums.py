@@ -59,8 +59,8 @@ def kernel_logsumexp(
         where: Boolean, (..., m): the points that count.
         exclude_self: Leaves out the pairs (i, i), as in `knn`. It needs n = m.
         metric: Required: "euclidean", "sqeuclidean", "cityblock", "cosine" or "dot". The RBF kernel
-            of length scale l is "sqeuclidean" with `scale = 1 / (2 * l**2)`. Or a JAX function of two
-            rows, as in `cdist`.
+            of length scale l is "sqeuclidean" with `scale = 1 / (2 * l**2)`. Or a JAX function of
+            two rows, as in `cdist`.
         w: The features' weights (..., d), as in `cdist`. None of these metrics takes `V` or `VI`.
         dtype: Of the result, as in `cdist`.
 

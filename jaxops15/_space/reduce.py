@@ -159,9 +159,8 @@ def _in_space(
         return function(of.shared, pair.near.displacement(), *of.x, *of.y)
 
     pairs = Pairs.of(n, m, near=near, exclude_self=exclude_self)
-    found = results.of(
-        function, reduce, pairs, Arguments(*functions.unrounded((x, y)), shared=closure), call
-    )
+    of_x, of_y = functions.unrounded((x, y))
+    found = results.of(function, reduce, pairs, Arguments(of_x, of_y, shared=closure), call)
     rows, shared = [space.queries, *x], [space.cell.vectors, *closure]
     return undefined.marked(lost(space.inside, space.asked), found, rows, shared)
 

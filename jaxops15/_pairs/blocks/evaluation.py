@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -160,7 +161,7 @@ class Evaluator:
 
         def every(flags: dict[int, Array], positions: Any) -> Array:
             taken = (block.take(flags[i], self._formula.roles[i]) for i in sorted(positions))
-            return functools.reduce(jnp.logical_and, taken, jnp.ones(1, bool))
+            return functools.reduce(operator.and_, taken, jnp.ones(1, bool))
 
         silent = idle = jnp.zeros(1, bool)
         for seeds in self._formula.seeds:

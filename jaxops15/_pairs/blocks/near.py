@@ -55,7 +55,7 @@ def fold(
     window = length // _FEWEST_PAIRS + 1
     if not jax.export.is_symbolic_dim(queries):
         window = min(window, queries)
-    call = Call(dtype).with_attributes(k=length, s=d * near.periodic, o=window + 1)
+    call = Call(dtype).with_attributes(k=length, s=d * near.periodic, window=window)
 
     def stretch(both: tuple[Array, _T]) -> tuple[Array, _T]:
         *lists, cursor, _ = kernels.stretch(*given, both[0], call=call)

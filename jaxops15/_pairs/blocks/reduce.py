@@ -146,6 +146,7 @@ class _Blocks:
             found, labels = evaluate(block, exists), [block.y]
             if block.shifts is not None:
                 strides = block.take(geometry.strides, Role.SHARED)
+                assert strides is not None
                 labels.append((block.shifts * strides.astype(jnp.int32)).sum(-1, jnp.int32))
 
             def added(i: int, values: Array, role: Role) -> State:

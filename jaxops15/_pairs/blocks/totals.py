@@ -20,10 +20,12 @@ from jaxops15._pairs.wide import products
 
 def macros(platform: str | None, pairs: int) -> dict[str, Callable[..., list[Array]]]:
     """For a block of so many pairs, by the name of the primitive whose place each takes."""
-    found = {"scatter-add": functools.partial(_scatter_add, platform)} if platform else {}
-    return (
-        found | {"dot_general": functools.partial(_product, pairs)} if platform == "cpu" else found
-    )
+    found: dict[str, Callable[..., list[Array]]] = {}
+    if platform:
+        found["scatter-add"] = functools.partial(_scatter_add, platform)
+    if platform == "cpu":
+        found["dot_general"] = functools.partial(_product, pairs)
+    return found
 
 
 def _product(pairs: int, equation: Any, *sides: Array) -> list[Array]:
@@ -41,7 +43,8 @@ def _product(pairs: int, equation: Any, *sides: Array) -> list[Array]:
             math.prod(a.shape[i] for i in axes), -1
         )
 
-    return [products.multiply(*map(as_matrix, sides, summed), False).reshape(result.shape)]
+    a, b = map(as_matrix, sides, summed)
+    return [products.multiply(a, b, False).reshape(result.shape)]
 
 
 def _scatter_add(

@@ -51,7 +51,7 @@ _WORK: weakref.WeakKeyDictionary[Formula, Work] = weakref.WeakKeyDictionary()
 
 
 def block_size(formula: Formula, platform: str | None) -> int:
-    """In pairs. Each block adds to all the weights' gradients, which must not take most of its time."""
+    """In pairs. Adding to all the weights' gradients must not take most of a block's time."""
     kind = "cpu" if platform == "cpu" else "cuda"
     elements = max(work_of(formula).elements, 1)
     totals = zip(formula.values, formula.destinations, strict=True)

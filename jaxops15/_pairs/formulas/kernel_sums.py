@@ -81,8 +81,8 @@ class KernelSum:
     def _relative_weights(self, normalize: bool) -> tuple[Array | None, Array]:
         """Which queries take the second of two columns of weights, if there are two; and those.
 
-        A common factor cancels under `normalize`, so the heaviest point gets a weight of 1, and none
-        overflows. The query that leaves that point out needs the next heaviest's factor instead.
+        A common factor cancels under `normalize`, so the heaviest point gets a weight of 1, and
+        none overflows. The query that leaves that point out needs the next heaviest's factor.
         """
         log_weights = self._log_weights
         if not normalize:

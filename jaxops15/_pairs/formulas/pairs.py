@@ -1,7 +1,7 @@
 """Which pairs of a row of x and a row of y count.
 
-All arrays have equally many batch dimensions, ahead of those that are named here. A formula sees the
-same record with one row of each side, and asks it whether they count.
+All arrays have equally many batch dimensions, ahead of those that are named here. A formula sees
+the same record with one row of each side, and asks it whether they count.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""A reduction by compiled steps. Those keep one side's rows, so some formulas take several passes."""
+"""A reduction by compiled steps. They keep one side's rows, so it may take several passes."""
 
 import dataclasses
 import functools
@@ -94,7 +94,7 @@ def reduce(reduction: Reduction, passes: Sequence[Pass], operands: Sequence[Arra
 
 
 def _summed_to(leading: Sequence[Any], array: Array, result: Any) -> Array:
-    """Of an array whose last dimension has a row's elements. It may have rows that are not wanted."""
+    """Of an array whose last dimension has a row's elements. Not all its rows may be wanted."""
     wanted = *leading, *(1,) * (array.ndim - 1 - len(leading))
     if axes := tuple(i for i, size in enumerate(wanted) if size != array.shape[i]):
         array = maps.SUM(array, call=Call(array.dtype, sum_axes=axes))

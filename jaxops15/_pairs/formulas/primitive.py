@@ -1,4 +1,4 @@
-"""A reduction as a primitive. Lowering chooses how it is evaluated: by compiled steps, or by XLA."""
+"""A reduction as a primitive. Lowering chooses what evaluates it: compiled steps, or XLA."""
 
 import functools
 import warnings
@@ -67,19 +67,15 @@ class _ReductionKernel(Kernel):
             return lowering.lower_reference(self, ctx, *operands, call=call)
         backend = None if compat.is_for_export(ctx) else BACKENDS.get(platform or "")
         with jax.enable_x64(call.needs_x64):
-            plan = platform and _plan(reduction, platform, ctx)
+            plan = (_plan(reduction, platform, ctx) if platform else None) or []
 
         def by_steps(*arrays: Array) -> Any:
             return self._per_shard(functools.partial(passes.reduce, reduction, plan), arrays, call)
 
         def by_blocks(*arrays: Array, call: Call = call, block_rank: int = 0) -> Any:
-            options = {
-                "platform": backend.platform if backend else platform,
-                "whole_axes": block_rank,
-            }
-            return self._per_shard(
-                functools.partial(blocks.reduce, reduction, **options), arrays, call
-            )
+            own = backend.platform if backend else platform
+            run = functools.partial(blocks.reduce, reduction, platform=own, whole_axes=block_rank)
+            return self._per_shard(run, arrays, call)
 
         def by_blocks_of_each_device(*arrays: Array) -> Any:
             return auto_axes.per_block(by_blocks, self.signature, arrays, call, devices)

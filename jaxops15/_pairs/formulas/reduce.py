@@ -83,7 +83,8 @@ def _reduce(
     n, m = x[0].shape[0], y[0].shape[0]
     shapes.excluded(_NAME, exclude_self, n, m)
     pairs = Pairs.of(n, m, x_mask=query_where, y_mask=where, exclude_self=exclude_self)
-    given = Arguments(*functions.unrounded((x, y)), shared=closure)
+    x, y = functions.unrounded((x, y))
+    given = Arguments(x, y, shared=closure)
     return results.of(
         function, reduce, pairs, given, lambda _, of: function(of.shared, *of.x, *of.y)
     )

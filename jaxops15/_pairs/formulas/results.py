@@ -1,4 +1,4 @@
-"""What `reduce=` means: a reducer, what is done to the values before it, and to its results after."""
+"""What `reduce=` means: a reducer, and what is done to its values and to its results."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args

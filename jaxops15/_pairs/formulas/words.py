@@ -78,7 +78,7 @@ def reduce(
     used, results = [0] * len(found), []
     for i, is_table in zip(values, are_tables, strict=True):
         value = reduction.formula.values[i]
-        sources = range(len(found))
+        sources = [*range(len(found))]
         if program.reducer == "sum":  # The results are the reals, the integers and the tables.
             sources = [2 if is_table else 0 if is_real(value) else 1]
         for source in sources:
@@ -127,7 +127,7 @@ def _packed(
     for table in translation.tables:
         own = operands[table] if isinstance(table, int) else jnp.expand_dims(table, range(rank))
         shared.append(as_words(own.reshape(*own.shape[:rank], math.prod(own.shape[rank:]))))
-    # Matrices hold one real for each pair, and need no copy as words. They lie as (columns, other, own).
+    # Matrices hold a real for each pair, and need no copy. They lie as (columns, other, own).
     matrices = jnp.zeros((1,) * (rank + 3), word)
     stored = [a for a, role in zip(operands, code.roles, strict=True) if role is Role.PAIR]
     if planes := [stored[i] for i in translation.columns["pair"]]:

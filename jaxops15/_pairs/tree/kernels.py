@@ -53,16 +53,17 @@ pairs = Kernel(
 )
 
 
-# A stretch of at most k of the pairs within the radius, which are numbered query after query. After a
-# space with one batch dimension b come the queries' order in each batch, the counts of their pairs,
-# and a cursor. The results are each pair's query, among those of all batches; its point; its shift;
-# the next cursor; and room for the offsets of o - 1 queries. Places beyond the last pair hold anything.
+# A stretch of at most k of the pairs within the radius, which are numbered query after query. After
+# a space with one batch dimension b come the queries' order in each batch, the counts of their
+# pairs, and a cursor. The results are each pair's query, among those of all batches; its point; its
+# shift; the next cursor; and room for a window of offsets. Beyond the last pair is anything.
 Cursor = reference.Cursor
 stretch = Kernel(
     "tree_stretch",
     Signature(
         f"{','.join('b' + core for core in SPACE.split(','))},bn,bn,uc->uk,uk,uks,uc,uo",
         int32=(0, 1, 2, 3, 4),
+        derived=lambda sizes: {"o": sizes["window"] + 1},
     ),
     reference.stretch,
     scratch.none,

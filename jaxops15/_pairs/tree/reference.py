@@ -163,7 +163,8 @@ def neighbours(*operands: Array, k: int, s: int, metric: str, half: bool, search
 
         if nearest:
             best = images.fold(functools.partial(among.image, query, True), nearer, among.reaches)
-            found, count = first(*best[:2], among.indices, best[2]), jnp.asarray(k)
+            missing, distances, shifts = best
+            found, count = first(missing, distances, among.indices, shifts), jnp.asarray(k)
         else:
             found, count = images.fold(listed, joined, among.reaches)
         return *found[1:], count
@@ -213,7 +214,7 @@ def pairs(*operands: Array, k: int, s: int, metric: str, half: bool) -> Any:
 
 
 @functools.partial(_batched, core_rank=3)
-def stretch(*operands: Array, k: int, s: int, o: int) -> Any:
+def stretch(*operands: Array, k: int, s: int, window: int) -> Any:
     spaces, (orders, counts, (start,)) = Space.ahead_of(operands)
     batches, n = orders.shape
 
@@ -251,4 +252,4 @@ def stretch(*operands: Array, k: int, s: int, o: int) -> Any:
     cursor, lists = jax.lax.while_loop(
         goes_on, add_query, (Cursor(*start)._replace(found=jnp.int32(0)), blank)
     )
-    return [a[None] for a in (*lists, jnp.stack(cursor), jnp.zeros(o, jnp.int32))]
+    return [a[None] for a in (*lists, jnp.stack(cursor), jnp.zeros(window + 1, jnp.int32))]

@@ -51,7 +51,7 @@ def _product(wanted: str, a: Array, b: Array, *, sum_axes: tuple, is_cotangent: 
 
 
 def _by_kernels(wanted: str, a: Array, b: Array, call: Call) -> Array:
-    """The "dot" metric is the negative of a product, and its gradient does not read its own side."""
+    """The "dot" metric is minus a product, and its gradient does not read its own side."""
     call = call.with_attributes(metric="dot", p=2.0)
     if wanted == "weights":
         each = kernels.distances(b, -a, call=call.but(sum_axes=()))

@@ -9,6 +9,7 @@ Each stage has derivatives of its own, and JAX chains them. So they are as fast 
 
 import dataclasses
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -163,10 +164,10 @@ class _Stages:
         parts, formula = self.plan.parts, self.reduction.formula
 
         def function(_: Pairs, given: Arguments) -> Outcome:
-            flat = zip(sum(variables, []), sum(given, []), strict=True)
+            flat = zip(itertools.chain(*variables), itertools.chain(*given), strict=True)
             known = {v: a.reshape(v.aval.shape) for v, a in flat}
             flags = [parts.counts, *[parts.silent] * (not self.plan.is_silenced)]
-            counts, silent, *_ = *parts.evaluate(flags, known), False
+            counts, silent = [*parts.evaluate(flags, known), False][:2]
             values = [
                 parts.multiplied(self.plan.products[i].scalars, known)
                 if i in self.plan.products
@@ -223,7 +224,7 @@ class _Stages:
         def per_feature(factors: Sequence[Factor]) -> Array:
             """(..., 1, d)."""
 
-            def product(_: Array, *given: Array | None) -> Array:
+            def product(_: Array, *given: Any) -> Array:
                 found = parts.multiplied(factors, dict(zip(parts.arguments, given, strict=True)))
                 return jnp.broadcast_to(found, like.shape).reshape(1, like.size)
 
