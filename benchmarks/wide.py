@@ -59,9 +59,17 @@ def _case(
 
     def error(*arrays: np.ndarray) -> Callable[[Any], float]:
         x, y, v = (a.astype(np.float64) for a in arrays)
-        own, other, v = (y, x, np.cos(v)) if "gradients" in name else (x, y, v)
-        expected = np.stack([_kernel(row, other) @ v for row in own[:_COMPARED]])
-        return lambda found: worst(found[0][:_COMPARED], expected, np.abs(expected).max())
+
+        def product(own: np.ndarray, other: np.ndarray, v: np.ndarray) -> np.ndarray:
+            return np.stack([_kernel(row, other) @ v for row in own[:_COMPARED]])
+
+        value, gradient_for_v = product(x, y, v), product(y, x, np.cos(v))
+
+        def of(found: Any) -> float:
+            expected = value if len(found) == 1 else gradient_for_v
+            return worst(found[0][:_COMPARED], expected, np.abs(expected).max())
+
+        return of
 
     contenders = {
         OURS: Contender("jax", jax.jit(ours)),

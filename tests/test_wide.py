@@ -220,17 +220,22 @@ def hyperbolic(curvature):
 @pytest.mark.cases(emulated=1, reference=1)
 @pytest.mark.halved
 def test_a_kernel_sum_takes_a_function_as_its_metric(platform, rng, kernel, normalize):
-    args = np.float32(0.7), *rows(rng, (2, 9, 3), (9, 3), (9, 2), 9), np.float32(1.3)
+    *args, log_weights = rows(rng, (2, 9, 3), (9, 3), (9, 2), 9)
+    # Under `normalize` the terms of a scalar's gradient cancel, so it is no measure of its own
+    # error. In one array with the log-weights, it is held to the size of such terms.
+    args.append(np.float32([0.7, 1.3, *log_weights]))
     where = np.arange(9) != 4
 
-    def ours(curvature, x, y, v, log_weights, scale):
+    def ours(x, y, v, parameters):
+        (curvature, scale), log_weights = parameters[:2], parameters[2:]
         options = {"metric": hyperbolic(curvature), "log_weights": log_weights, "scale": scale}
         options |= {"where": where, "exclude_self": True}
         if kernel == "logsumexp":
             return kernel_logsumexp(x, y, **options)
         return kernel_matmul(x, y, v, kernel=kernel, normalize=normalize, **options)
 
-    def plain(curvature, x, y, v, log_weights, scale):
+    def plain(x, y, v, parameters):
+        (curvature, scale), log_weights = parameters[:2], parameters[2:]
         r = scale * jax.vmap(lambda x: all_pairs(hyperbolic(curvature), x, y))(x)
         matern = (1 + 5**0.5 * r + 5 * r * r / 3) * jnp.exp(-(5**0.5) * r)
         values = kernel(r) if callable(kernel) else matern if kernel == "matern52" else jnp.exp(-r)
