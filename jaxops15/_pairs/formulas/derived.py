@@ -99,15 +99,15 @@ def transpose_of(formula: Formula, linear: Sequence[int], seeded: Sequence[int])
         def cotangents(*arguments: Array) -> Outcome:
             given, seeds = dict(zip(known, arguments, strict=False)), arguments[len(known) :]
 
-            def outcome(some: dict[int, Array]) -> Outcome:
-                return function(*map((given | some).get, range(len(own))))
-
             def values(some: dict[int, Array]) -> list[Array]:
-                return [*map(outcome(some).values.__getitem__, seeded)]
+                outcome = function(*map((given | some).get, range(len(own))))
+                return [outcome.values[i] for i in seeded]
 
             origin = {i: zeros(*own[i]) for i in linear}
             (found,) = jax.linear_transpose(values, origin)([*map(heard, seeded, seeds)])
-            flags, pulled = outcome(origin), [found[i] for i in linear]
+            # The flags have no derivative, and a custom_vjp's tangent cannot be differentiated.
+            flags = function(*map(jax.lax.stop_gradient(given | origin).get, range(len(own))))
+            pulled = [found[i] for i in linear]
             if counts is not None:  # A block's flags come from the formula of a pair.
                 return flags._replace(values=pulled)
             unasked = jnp.stack([(seed == 0).all() for seed in seeds]).all()
