@@ -210,8 +210,8 @@ def test_distances_of_other_rows_never_vouch_for_a_gradient(isa, rng):
     with going_by(isa, "plain") as counts:
         jax.block_until_ready(jax.grad(lambda x: jaxops15.cdist(x, y, w=x[0] ** 2).sum())(x))
         assert counts.multiplied.value == 0
-        _, push = jax.linearize(jax.grad(lambda x: jaxops15.cdist(x, y, "sqeuclidean").sum()), x)
-        jax.effects_barrier()
+        gradient = jax.grad(lambda x: jaxops15.cdist(x, y, "sqeuclidean").sum())
+        _, push = jax.block_until_ready(jax.linearize(gradient, x))
         before = counts.multiplied.value
         np.testing.assert_allclose(push(x), 80 * x, 1e-5)
         assert counts.multiplied.value == before
