@@ -118,6 +118,13 @@ def expansion_of(equation: Any) -> Rule:
     return functools.partial(equation.primitive.to_lojax, **equation.params)
 
 
+def traced_for(equation: Any, function: Rule) -> Any:
+    """A closed jaxpr of a function of an equation's operands."""
+    types = [plain_type(v.aval.shape, v.aval.dtype) for v in equation.invars]
+    with off_the_mesh():
+        return jax.make_jaxpr(function)(*types)
+
+
 def atom_of(tracer: Any) -> Any:
     """The variable or the literal that a tracer stands for, if it is one that makes a jaxpr."""
     return tracer.val if isinstance(tracer, partial_eval.DynamicJaxprTracer) else None

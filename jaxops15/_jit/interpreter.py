@@ -106,9 +106,7 @@ def _call(
 
 def _expanded(b: Builder, equation: Any, function: Callable[..., Any], arguments: Any) -> list[Any]:
     """A primitive that is taken as a function of simpler ones."""
-    types = [compat.plain_type(v.aval.shape, v.aval.dtype) for v in equation.invars]
-    with compat.off_the_mesh():
-        return run(b, jax.make_jaxpr(function)(*types), *arguments)
+    return run(b, compat.traced_for(equation, function), *arguments)
 
 
 def _high_level(b: Builder, equation: Any, *arguments: np.ndarray) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from jaxops15._core import compat
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Signature
 from jaxops15._pairs import scratch
-from jaxops15._pairs.formulas.formula import is_real
+from jaxops15._pairs.formulas.formula import is_real, where_pairs
 from jaxops15._pairs.formulas.reduction import Labels, Reducer, State
 from jaxops15._pairs.reducers.logsumexp import LOGSUMEXP
 from jaxops15._pairs.reducers.smallest import Smallest
@@ -58,7 +58,7 @@ def _in_plain_jax(
         before = jnp.maximum(places - (1 << level), 0)
         joins = (places >= 1 << level) & (rows[before] == rows)
         merged = reducer.merge(tuple(a[before] for a in parts), parts)
-        return tuple(map(functools.partial(_where, joins), merged, parts))
+        return tuple(map(functools.partial(where_pairs, joins), merged, parts))
 
     parts = jax.lax.fori_loop(jnp.int32(0), jnp.int32((count - 1).bit_length()), double, parts)
     old = tuple(a[rows].reshape(part.shape) for a, part in zip(state, parts, strict=True))
@@ -67,10 +67,6 @@ def _in_plain_jax(
     )
     both = zip(state, reducer.merge(old, parts), strict=True)
     return tuple(a.at[ends].set(new.reshape(values.shape), mode="drop") for a, new in both)
-
-
-def _where(flags: Array, a: Array, b: Array) -> Array:
-    return jnp.where(jnp.expand_dims(flags, range(1, a.ndim)), a, b)
 
 
 def _kernel(reducer: Reducer, state: str, labels: int = 0, int32: tuple[int, ...] = ()) -> Kernel:

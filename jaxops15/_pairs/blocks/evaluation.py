@@ -71,7 +71,7 @@ class Block:
         first = counts.argmax()
 
         def replaced(a: Array) -> Array:
-            return jnp.where(jnp.expand_dims(counts, range(1, a.ndim)), a, a[first][None])
+            return formulas.where_pairs(counts, a, a[first][None])
 
         return Block(self.shape, *jax.tree.map(replaced, (self.x, self.y, self.shifts)))
 

@@ -114,9 +114,7 @@ def _count(jaxpr: Any) -> Work:
         name, results = equation.primitive.name, [v.aval for v in equation.outvars]
         inner = [*compat.jaxprs_in_params(equation.params)] * (not name.startswith("scatter"))
         if name == "call_hi_primitive":  # Such as a whole binary search.
-            expanded = jax.make_jaxpr(compat.expansion_of(equation))
-            with compat.off_the_mesh():
-                inner = [compat.opened(expanded(*(v.aval for v in equation.invars)))[0]]
+            inner = [compat.opened(compat.traced_for(equation, compat.expansion_of(equation)))[0]]
         for work in map(_count, inner):
             rounds = _size([equation.params.get("length", 1)])
             elements, products = (

@@ -94,7 +94,7 @@ def transpose_of(formula: Formula, linear: Sequence[int], seeded: Sequence[int])
         def heard(value: int, seed: Array) -> Array:
             if counts is None or formula.destinations[value] is Role.WEIGHTS:
                 return seed
-            return jnp.where(jnp.expand_dims(counts, range(1, seed.ndim)), seed, 0)
+            return formulas.where_pairs(counts, seed, 0)
 
         def cotangents(*arguments: Array) -> Outcome:
             given, seeds = dict(zip(known, arguments, strict=False)), arguments[len(known) :]

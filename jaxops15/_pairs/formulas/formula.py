@@ -146,6 +146,11 @@ def is_real(aval: Any) -> bool:
     return jnp.issubdtype(aval.dtype, jnp.floating)
 
 
+def where_pairs(flags: Array, chosen: Array, other: Any) -> Array:
+    """`jnp.where`, with a flag for each pair of an array that has the pairs first."""
+    return jnp.where(jnp.expand_dims(flags, range(1, chosen.ndim)), chosen, other)
+
+
 def counted(outcome: Outcome, value: Array) -> Array:
     """Which elements of a value count. The flags have its first dimensions."""
     counts, silent = (

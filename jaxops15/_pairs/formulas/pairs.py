@@ -56,6 +56,10 @@ class Near:
             return self.points - self.queries
         return images.displacement(self.queries, self.points, self.shift, self.lattice)
 
+    def image_number(self) -> Array:
+        """Of one pair."""
+        return (self.shift * self.strides).sum()
+
     def mirrored(self) -> "Near":
         """Of mutual pairs: (j, i) in the place of (i, j)."""
         return dataclasses.replace(
@@ -111,7 +115,7 @@ class Pairs:
             counts = self.x_indices != self.y_indices
         if self.exclude_self and (near := self.near) and near.periodic:
             own = 0 if near.own_images is None else near.own_images
-            counts |= (near.shift * near.strides).sum() != own
+            counts |= near.image_number() != own
         for mask in (self.x_mask, self.y_mask):
             counts = counts if mask is None else counts & mask
         return counts

@@ -67,7 +67,7 @@ class _ReductionKernel(Kernel):
             return lowering.lower_reference(self, ctx, *operands, call=call)
         backend = None if compat.is_for_export(ctx) else BACKENDS.get(platform or "")
         with jax.enable_x64(call.needs_x64):
-            plan = (_plan(reduction, platform, ctx) if platform else None) or []
+            plan = _plan(reduction, platform, ctx) if platform else []
 
         def by_steps(*arrays: Array) -> Any:
             return self._per_shard(functools.partial(passes.reduce, reduction, plan), arrays, call)
@@ -94,7 +94,7 @@ _kernel = functools.cache(_ReductionKernel)
 
 
 def _plan(reduction: Reduction, platform: str, ctx: Any) -> list[passes.Pass]:
-    """The passes, compiled unless they are to run elsewhere. None if XLA is to do the work."""
+    """The passes, compiled unless they are to run elsewhere. Empty if XLA is to do the work."""
     formula, types = reduction.formula, compat.operand_types(ctx)
     backend = None if compat.is_for_export(ctx) else BACKENDS.get(platform)
     kind, near = backend.platform if backend else platform, bool(reduction.pairs(types).near)

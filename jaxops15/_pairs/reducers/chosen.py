@@ -44,7 +44,7 @@ def _among_all(
         near, (index, indices, *numbers) = reduction.pairs(arguments).near, arguments[count:]
         is_chosen = indices == index
         if near and numbers:
-            is_chosen &= numbers[0] == (near.shift * near.strides).sum().astype(jnp.int32)
+            is_chosen &= numbers[0] == near.image_number().astype(jnp.int32)
         return Outcome(counts & is_chosen.any(), silent, [jnp.where(is_chosen, found[value], 0)])
 
     shape = formula.values[value].shape
