@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
 #include <type_traits>
@@ -41,19 +42,34 @@ inline void define_custom_kernels(nanobind::module_& module) {
     add_custom_kernel({digest, order, float64, capability}, {arguments, outputs, indexed, code});
   });
   using namespace nanobind::literals;
+  using Counts = std::pair<int64_t, int64_t>;
   module.def(
       "add_formula",
       [](const std::string& digest, int capability, uintptr_t entry, int reducer, bool float64,
-         bool within, int64_t own, int64_t other, int64_t parameters, int64_t pairs, int64_t reals,
-         int64_t integers, int64_t deposited, int64_t scratch, double instructions) {
-        add_formula(
-            digest, capability,
-            {reinterpret_cast<const void*>(entry), FormulaReducer(reducer), float64, within, own,
-             other, parameters, pairs, reals, integers, deposited, scratch, instructions});
+         bool within, int64_t own, int64_t other, int64_t parameters, int64_t pairs, Counts for_own,
+         Counts for_other, bool mutual, int64_t totals, int64_t deposits, int64_t deposited,
+         int64_t scratch, double instructions) {
+        add_formula(digest, capability,
+                    {reinterpret_cast<const void*>(entry),
+                     FormulaReducer(reducer),
+                     float64,
+                     within,
+                     own,
+                     other,
+                     parameters,
+                     pairs,
+                     {for_own.first, for_own.second},
+                     {for_other.first, for_other.second},
+                     mutual,
+                     totals,
+                     deposits,
+                     deposited,
+                     scratch,
+                     instructions});
       },
       "digest"_a, "capability"_a, "entry"_a, "reducer"_a, "float64"_a, "within"_a, "own"_a,
-      "other"_a, "parameters"_a, "pairs"_a, "reals"_a, "integers"_a, "deposited"_a, "scratch"_a,
-      "instructions"_a);
+      "other"_a, "parameters"_a, "pairs"_a, "for_own"_a, "for_other"_a, "mutual"_a, "totals"_a,
+      "deposits"_a, "deposited"_a, "scratch"_a, "instructions"_a);
   module.def("set_formula_provider", [](nanobind::callable function) {
     set_formula_provider([call = function.release()](const std::string& digest,
                                                      const std::string& steps, int capability) {

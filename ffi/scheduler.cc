@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <memory>
 #include <mutex>
-#include <thread>
+
+#include "frontier.h"
+#include "polling.h"
 
 namespace jaxops {
 namespace {
@@ -16,9 +17,6 @@ namespace ffi = xla::ffi;
 
 // Waking a thread takes about as long as this many instructions, so none is woken for fewer.
 constexpr double kInstructionsPerThread = 250e3;
-// Between stages a worker polls for this long before it sleeps. Longer would save more wake-ups,
-// and waste more of a core behind a slow task.
-constexpr std::chrono::microseconds kPolling{100};
 
 class Run;
 
@@ -81,6 +79,7 @@ class Run : public std::enable_shared_from_this<Run> {
           std::min<double>(stage.instructions / kInstructionsPerThread, threads);
       const int64_t workers = std::clamp<int64_t>(worthwhile, 1, stage.tasks);
       Progress& progress = progress_.emplace_back(stage.tasks);
+      if (stage.precedence) progress.frontier.emplace(stage.precedence, workers);
       for (int64_t w = 0; w < workers; ++w) {
         progress.ranges.emplace_back(stage.tasks * w / workers, stage.tasks * (w + 1) / workers);
       }
@@ -106,6 +105,7 @@ class Run : public std::enable_shared_from_this<Run> {
     explicit Progress(int64_t tasks) : unfinished(tasks) {}
     std::atomic<int64_t> unfinished;
     std::deque<Range> ranges;
+    std::optional<Frontier> frontier;  // It takes the place of the ranges.
   };
 
   size_t most_workers(size_t first_stage) const {
@@ -118,9 +118,12 @@ class Run : public std::enable_shared_from_this<Run> {
 
   void work(size_t worker) {
     for (size_t s = 0; s < progress_.size(); ++s) {
-      auto& [unfinished, ranges] = progress_[s];
+      auto& [unfinished, ranges, frontier] = progress_[s];
       int64_t finished = 0;
-      for (size_t i = 0; i < ranges.size(); ++i) {
+      for (std::optional<int32_t> task; frontier && (task = frontier->next(worker, task));
+           ++finished)
+        run_task(job_[s], *task);
+      for (size_t i = 0; !frontier && i < ranges.size(); ++i) {
         Range& range = ranges[(worker + i) % ranges.size()];
         for (int64_t task; (task = range.next++) < range.end; ++finished) run_task(job_[s], task);
       }
@@ -148,12 +151,10 @@ class Run : public std::enable_shared_from_this<Run> {
   }
 
   void await(const std::atomic<int64_t>& unfinished) {
-    using Clock = std::chrono::steady_clock;
-    for (const auto end = Clock::now() + kPolling; Clock::now() < end; std::this_thread::yield()) {
-      if (unfinished == 0) return;
-    }
+    const auto has_ended = [&] { return unfinished == 0; };
+    if (poll(has_ended)) return;
     std::unique_lock lock(mutex_);
-    stage_ended_.wait(lock, [&] { return unfinished == 0; });
+    stage_ended_.wait(lock, has_ended);
   }
 
   void run_task(const cpu::Stage& stage, int64_t task) {

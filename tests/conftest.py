@@ -40,6 +40,7 @@ from jaxops15._jit import source
 from jaxops15._jit.backends import BACKENDS, Backend
 from jaxops15._jit.cpu_compiler import SystemCompiler
 from jaxops15._pairs.formulas import cost, primitive
+from jaxops15._pairs.tree import columns
 
 pytest_plugins = ["plugins.caches", "plugins.public_calls", "plugins.selection", "plugins.sharing"]
 
@@ -185,7 +186,11 @@ def running_on(cuda, multiprocessors=0):
 @contextlib.contextmanager
 def using(name):
     if name == "reference":
-        with lowered_as("reference"), mock.patch.object(primitive, "_plan", return_value=[]):
+        with (
+            lowered_as("reference"),
+            mock.patch.object(primitive, "_plan", return_value=[]),
+            mock.patch.object(columns, "MOST_AXES", 0),
+        ):
             yield name
     elif name.startswith("cuda-emulated"):
         emulation().set_reversed(name.endswith("reversed"))

@@ -42,15 +42,16 @@ std::optional<Problem> block(const Call& call, FormulaReducer reducer, size_t fi
 
 // (a Space, the queries' order, their counts, the cursor)
 std::optional<Problem> tree_stretch(const Call& call) {
-  Reader read(call, kSpaceOperands + 3, 5, false);
+  const size_t next = space_operands(call);
+  Reader read(call, next + 3, 5, false);
   StretchProblem problem{};
   problem.compute = read.compute() = call.operands[0].buffer.dtype;
   check(size_of(problem.compute) >= 4, "a tree must be float32 or float64");
-  problem.space = read_euclidean_space(read, 0, problem);
-  problem.space.order = read.operand(kSpaceOperands, "n", kInt32);
-  problem.counts = read.operand(kSpaceOperands + 1, "n", kInt32);
+  problem.space = read_euclidean_space(read, call, 0, problem);
+  problem.space.order = read.operand(next, "n", kInt32);
+  problem.counts = read.operand(next + 1, "n", kInt32);
   read.size('c') = sizeof(Cursor) / sizeof(int32_t);
-  problem.cursor = static_cast<Cursor*>(read.operand(kSpaceOperands + 2, "c", kInt32).first.data);
+  problem.cursor = static_cast<Cursor*>(read.operand(next + 2, "c", kInt32).first.data);
   problem.result = read.result(0, "k", kInt32);
   problem.points = read.result(1, "k", kInt32);
   problem.shifts = read.result(2, "ks", kInt32);

@@ -22,6 +22,14 @@ TreeArrays read_tree(Reader& read, auto array, size_t first) {
           (read.*array)(first + 3, "l2", kInt32)};
 }
 
+// Gives the letter w the size of the columns of the points.
+void size_columns(Reader& read) {
+  check(read.size('d') >= 1 && read.size('d') <= kColumnAxes, "columns have from 1 to ",
+        kColumnAxes, " dimensions, not ", read.size('d'));
+  check(read.size('m') < kNoIndex, "too many points for columns");
+  read.size('w') = ColumnsLayout(read.size('m'), size_of(read.compute())).size;
+}
+
 // The operands are those of a Space; which point each query leaves out; for pairs, their offsets;
 // and with a lattice, the wraps, and from the second version on the basis.
 SearchProblem read_search(Reader& read, const Call& call, Search search) {
@@ -29,15 +37,17 @@ SearchProblem read_search(Reader& read, const Call& call, Search search) {
   problem.search = search;
   problem.compute = read.compute() = call.operands[0].buffer.dtype;
   check(size_of(problem.compute) >= 4, "a tree must be float32 or float64");
-  problem.space = read_space(read, 0);
+  problem.space = read_space(read, call, 0);
   problem.n = read.size('n'), problem.m = read.size('m'), problem.d = read.size('d');
   problem.norm =
       Norm(choice(call, "metric", {"euclidean", "sqeuclidean", "cityblock", "chebyshev"}));
+  check(!problem.space.columns || (search != Search::kNearest && problem.norm == Norm::kEuclidean),
+        "columns serve only a Euclidean radius");
   problem.metric.options = {2, problem.d};
   read.distance(problem);
   problem.half = call.attributes.integer("half");
 
-  size_t next = kSpaceOperands;
+  size_t next = space_operands(call);
   problem.excluded = read.operand(next++, "N", kIndex);
   read.size('o') = problem.n + 1;
   if (search == Search::kPairs) problem.offsets = read.operand(next++, "o", kIndex);
@@ -58,7 +68,7 @@ size_t operand_count(const Call& call, size_t without_box, size_t of_box) {
 }  // namespace
 
 std::optional<Problem> read_neighbours(const Call& call, size_t of_box) {
-  Reader read(call, operand_count(call, kSpaceOperands + 1, of_box), 4, false);
+  Reader read(call, operand_count(call, space_operands(call) + 1, of_box), 4, false);
   SearchProblem problem =
       read_search(read, call, Search(choice(call, "search", {"nearest", "within"})));
   problem.distances = read.result(0, "nk", kCompute);
@@ -71,16 +81,20 @@ std::optional<Problem> read_neighbours(const Call& call, size_t of_box) {
 }
 
 std::optional<Problem> read_pairs(const Call& call, size_t of_box) {
-  Reader read(call, operand_count(call, kSpaceOperands + 2, of_box), 3, false);
+  Reader read(call, operand_count(call, space_operands(call) + 2, of_box), 3, false);
   SearchProblem problem = read_search(read, call, Search::kPairs);
   problem.result = problem.sources = read.result(0, "k", kIndex);
   problem.indices = read.result(1, "k", kIndex);
   problem.shifts = read.result(2, "ks", kInt32);
   problem.k = read.size('k');
+  check(problem.sources.first.dtype == problem.indices.first.dtype,
+        "both ends of the pairs must have one type");
   return read.finish(problem);
 }
 
-Space read_space(Reader& read, size_t first) {
+size_t space_operands(const Call& call) { return 8 + call.attributes.has("by_columns"); }
+
+Space read_space(Reader& read, const Call& call, size_t first) {
   Space space;
   space.queries = read.operand(first, "nd", kCompute);
   check(read.size('n') < kNoIndex, "too many queries for a tree");
@@ -89,24 +103,43 @@ Space read_space(Reader& read, size_t first) {
   space.reaches = read.operand(first + 3, "d", kInt32);
   space.tree = read_tree(read, &Reader::operand, first + 4);
   space.d = read.size('d');
+  if (!call.attributes.has("by_columns")) return space;
+  size_columns(read), space.columns = read.operand(first + 8, "w", kInt32);
+  space.mutual = call.attributes.has("mutual") && call.attributes.integer("mutual") &&
+                 read.size('n') == read.size('m');
   return space;
 }
 
-Space read_euclidean_space(Reader& read, size_t first, PairProblem& problem) {
-  const Space space = read_space(read, first);
+Space read_euclidean_space(Reader& read, const Call& call, size_t first, PairProblem& problem) {
+  const Space space = read_space(read, call, first);
   problem.n = read.size('n'), problem.m = read.size('m'), problem.d = space.d;
   problem.metric = {DistancesOf<float>::index_of<Euclidean<float>>(), 0, {2, problem.d}};
   return space;
 }
 
 std::optional<Problem> tree(const Call& call) {
-  Reader read(call, 2, 4, false);
+  const bool has_columns = call.operands.size() == 3;
+  Reader read(call, 2 + has_columns, 4, false);
   TreeProblem problem{};
   problem.y = read.operand(0, "md", kCompute);
   problem.present = read.operand(1, "m", kBoolean);
   problem.tree = read_tree(read, &Reader::result, 0);
   problem.result = problem.tree.rows;
+  if (has_columns) size_columns(read), problem.columns = read.operand(2, "w", kInt32);
   problem.compute = read.compute(), problem.m = read.size('m'), problem.d = read.size('d');
+  return read.finish(problem);
+}
+
+std::optional<Problem> columns(const Call& call) {
+  Reader read(call, 2, 1, false);
+  ColumnsProblem problem{};
+  problem.compute = read.compute() = call.operands[0].buffer.dtype;
+  check(size_of(problem.compute) >= 4, "columns must be float32 or float64");
+  problem.y = read.operand(0, "md", kCompute);
+  problem.radius = read.operand(1, "1", kCompute);
+  size_columns(read);
+  problem.result = read.result(0, "w", kInt32);
+  problem.m = read.size('m'), problem.d = read.size('d');
   return read.finish(problem);
 }
 

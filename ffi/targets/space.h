@@ -6,11 +6,12 @@
 namespace jaxops {
 
 // Reads (queries, radius, lattice, reaches) and the tree's four arrays, from operand `first` on.
-inline constexpr int kSpaceOperands = 8;
-Space read_space(Reader& read, size_t first);
+// Columns follow them if the call has the attribute "by_columns".
+size_t space_operands(const Call& call);
+Space read_space(Reader& read, const Call& call, size_t first);
 
 // The same, and it gives the problem its sizes and the Euclidean metric.
-Space read_euclidean_space(Reader& read, size_t first, PairProblem& problem);
+Space read_euclidean_space(Reader& read, const Call& call, size_t first, PairProblem& problem);
 
 inline constexpr size_t kWraps = 2;  // Operands: the queries' and the points'.
 

@@ -1,5 +1,6 @@
 """A native kernel as a JAX primitive."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -125,6 +126,19 @@ class Kernel:
         sum_axes = tuple(i + (i >= new) for i in call.sum_axes)
         results = self(*aligned, call=call.but(sum_axes=sum_axes))
         return results, jax.tree.map(lambda _: new, results)
+
+
+class LoweredKernel(Kernel):
+    """A handler's call that only a lowering for the CPU makes, and so needs no reference."""
+
+    def __init__(self, name: str, signature: Signature) -> None:
+        super().__init__(name, signature, _no_reference)
+        lower = functools.partial(lowering.lower_native, self, native.target(name), None)
+        compat.set_lowering(self.primitive, lower, "cpu")
+
+
+def _no_reference(*_: Array, **__: Any) -> Any:
+    raise AssertionError("a native call was lowered for a platform that has no handler for it")
 
 
 def _at_its_precision(rule: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Signatures: how a kernel's dimensions relate, which is all that vmap and sharding need."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -117,6 +118,12 @@ class Signature:
         self.derived = derived
         self.folds = folds
         self.in_place = in_place
+
+    def taking(self, *operands: str) -> "Signature":
+        """The same with other operands."""
+        other = copy.copy(self)
+        other.operands = [*operands]
+        return other
 
     def batch_rank(self, operands: Sequence[Any]) -> int:
         return np.ndim(operands[0]) - len(self.operands[0])

@@ -5,10 +5,11 @@ import importlib
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import ModuleType
+from typing import Any
 
 import jax
 
-from jaxops15._core import native
+from jaxops15._core import compat, native
 from jaxops15._jit import cache, compilers, source, steps
 from jaxops15._jit.cpu_compiler import for_cpu
 from jaxops15._jit.nvrtc import Nvrtc
@@ -77,8 +78,11 @@ class Backend:
             other=columns["other"],
             parameters=columns["parameter"] + program.table,
             pairs=columns["pair"],
-            reals=program.sums[0],
-            integers=program.sums[1],
+            for_own=program.for_own,
+            for_other=program.for_other,
+            mutual=program.mutual,
+            totals=program.totals,
+            deposits=program.deposits,
             deposited=program.deposited,
             scratch=scratch,
             instructions=program.cost,
@@ -122,3 +126,14 @@ BACKENDS = {
 if not native.CUDA_ABSENT_REASON:
     _cuda = importlib.import_module("jaxops15._cuda")
     BACKENDS["cuda"] = Backend(_cuda, "cuda", Nvrtc, _gpu_capabilities)
+
+
+def of_lowering(ctx: Any, platform: str | None) -> Backend | None:
+    """None if the program is to run elsewhere, or the platform has none."""
+    return None if compat.is_for_export(ctx) else BACKENDS.get(platform or "")
+
+
+def kind_of(ctx: Any, platform: str | None) -> str | None:
+    """Whose form of a program a lowering makes. The tests run CUDA's on a CPU."""
+    backend = of_lowering(ctx, platform)
+    return backend.platform if backend else platform

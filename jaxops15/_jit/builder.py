@@ -45,9 +45,20 @@ _NEUTRAL = {
     "or": 0,
 }
 _COMMUTATIVE = {"add", "mul", "plus", "times", "and", "or", "eq", "ne", "ieq", "ine"}
+_EVEN = {"abs", "cos", "cosh"}
+# The operands to negate, so that the result is.
+_ODD = {
+    **dict.fromkeys(("mul", "div"), ((0,), (1,))),
+    **dict.fromkeys(("add", "sub"), ((0, 1),)),
+    "fma": ((0, 2), (1, 2)),
+}
 
 # Other reals are passed to the code as parameters, so that new values compile nothing.
 _BUILT_IN = 0, 1, -1, 2, 0.5, math.inf, -math.inf
+
+
+def _key(name: str, operands: Sequence[Any]) -> steps.Step:
+    return name, *(sorted(operands) if name in _COMMUTATIVE else operands)
 
 
 class Builder:
@@ -69,7 +80,7 @@ class Builder:
             and (simpler := self._simplified(name, *operands)) is not None
         ):
             return simpler
-        key = name, *(sorted(operands) if name in _COMMUTATIVE else operands)
+        key = _key(name, operands)
         if (number := self._numbers.setdefault(key, len(self.steps))) == len(self.steps):
             if number == steps.MOST_STEPS:
                 raise TooLarge(f"it has more than {number} steps")
@@ -132,17 +143,39 @@ class Builder:
             return name in ("abs", "exp")
         return depth > 0 and all(self.is_never_negative(i, depth - 1) for i in operands)
 
+    def _opposite(self, number: int, depth: int = 4) -> int | None:
+        """A step that is its negative, but for the sign of 0, if a short look finds one."""
+        name, *operands = self.steps[number]
+        if name == "neg":
+            return operands[0]
+        if name == "sub" and (found := self._numbers.get(_key(name, operands[::-1]))) is not None:
+            return found
+        for places in _ODD.get(name, ()) if depth else ():
+            flipped = [
+                self._opposite(k, depth - 1) if i in places else k for i, k in enumerate(operands)
+            ]
+            if (
+                None not in flipped
+                and (found := self._numbers.get(_key(name, flipped))) is not None
+            ):
+                return found
+        return None
+
     def _simplified(self, name: str, *operands: int) -> int | None:
         values = [self.known.get(i) for i in operands]
         if name.startswith("select") and (values[0] is not None or operands[1] == operands[2]):
             return operands[1 if values[0] else 2]
         if name in _FOLDED and None not in values:
             return self.constant(OPERATIONS[name].result, _FOLDED[name](*values))
-        # The two ways of a pair have opposite differences, whose squares are the same.
-        first, *ends = self.steps[operands[0]]
-        if name == "mul" and first == "sub" and operands[0] == operands[1]:
-            opposite = self._numbers.get(("sub", *ends[::-1]), operands[0])
-            return self.step("mul", opposite, opposite) if opposite < operands[0] else None
+        if name == "muted" and values[0] is False:
+            return operands[1]
+        if name == "neg" and self.steps[operands[0]][0] == "neg":
+            return self.steps[operands[0]][1]
+        # The two ways of a pair have opposite differences, of which an even function is the same.
+        if name in _EVEN or (name == "mul" and operands[0] == operands[1]):
+            opposite = self._opposite(operands[0])
+            if opposite is not None and opposite < operands[0]:
+                return self.step(name, *(opposite for _ in operands))
         orders = [(0, 1), (1, 0)] if name in _COMMUTATIVE else [(0, 1)]
         for own, other in orders if name in _NEUTRAL else []:
             if values[other] == _NEUTRAL[name]:
@@ -160,17 +193,18 @@ class Builder:
 
     def finish(
         self,
-        reducer: str,
         keep: int,
         silent: int,
         reals: Sequence[int],
         integers: Sequence[int],
-        deposits: int,
-        deposited: int,
+        **fields: Any,
     ) -> tuple[steps.Program, dict[str, list[int]], np.ndarray]:
         """The program without its dead steps; the columns of each input that it reads, which it
-        numbers afresh; and the words that follow the parameters."""
-        if len(reals) + len(integers) > steps.MOST_VALUES or deposited >= steps.MOST_TABLE:
+        numbers afresh; and the words that follow the parameters. `fields` are its others."""
+        if (
+            len(reals) + len(integers) > steps.MOST_VALUES
+            or fields["deposited"] >= steps.MOST_TABLE
+        ):
             raise TooLarge(f"it has more than {steps.MOST_VALUES} values per pair")
         live = {keep, silent, *reals, *integers}
         for i in range(len(self.steps) - 1, -1, -1):
@@ -181,6 +215,8 @@ class Builder:
             k: sorted(self.steps[i][1] for i in new if self.steps[i][0] == k) for k in steps.INPUTS
         }
         read["shift"] = [step[1] for step in self.steps if step[0] == "shift"]  # None is packed.
+        if fields["mutual"]:
+            read["own"] = read["other"] = sorted({*read["own"], *read["other"]})
         columns = {(k, old): number for k in read for number, old in enumerate(read[k])}
 
         listed: list[Any] = []
@@ -196,7 +232,6 @@ class Builder:
                 listed.append((name, *([new[i] for i in operands_of(step)] or operands)))
         counts = tuple(len(read[k]) + len(pool) * (k == "parameter") for k in steps.INPUTS)
         program = steps.Program(
-            reducer,
             float64=self.bits == 64,
             columns=counts,
             steps=tuple(listed),
@@ -205,7 +240,6 @@ class Builder:
             reals=tuple(new[i] for i in reals),
             integers=tuple(new[i] for i in integers),
             table=self._table_words,
-            deposits=deposits,
-            deposited=deposited,
+            **fields,
         )
         return program, read, np.array(pool, self._word)

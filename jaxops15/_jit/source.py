@@ -24,6 +24,7 @@ namespace jaxops::formula {{
 {tables}
 struct Formula {{
   static constexpr int kOwn = {own}, kOther = {other}, kReals = {reals}, kIntegers = {integers};
+  static constexpr int kOtherReals = {other_reals}, kOtherIntegers = {other_integers};
   static constexpr int kParameters = {parameters}, kTable = {table};
   static constexpr int kDeposits = {deposits}, kDeposited = {deposited}, kCost = {cost};
   static constexpr bool kMasks = {masks}, kWithin = {within};
@@ -46,12 +47,14 @@ JAXOPS_EXPORT_{reducer}(jaxops::formula::Formula)
 
 def instructions(program: Program, platform: str) -> float:
     """For a vector of pairs, roughly. Infinite if it should not be compiled."""
-    varies = _varies(program)
+    varies = _varies(program, platform)
     writer = _writer(program, varies, platform)
     is_large = platform == "cuda" and _frame_bytes(program, varies) > MOST_FRAME_BYTES
     if writer.size > _MOST_CODE or is_large:
         return math.inf
-    values = sum(program.sums) + OPERATIONS["lookup"].cost * program.deposits
+    values = (
+        len(program.reals) + len(program.integers) + OPERATIONS["lookup"].cost * program.deposits
+    )
     return writer.slowness * (_cost_per_pair(program, varies) + values)
 
 
@@ -60,11 +63,13 @@ def least_instructions(products: float) -> float:
     return products * (_Rolled.slowness if products > _MOST_UNROLLED else 1)
 
 
-def _varies(program: Program) -> list[bool]:
-    """For each step, whether it changes from one other row to the next."""
+def _varies(program: Program, platform: str) -> list[bool]:
+    """For each step, whether it changes from one turn of the loop to the next."""
+    is_packed = program.within and platform == "cpu"
+    inputs = ("own", "other") if is_packed else ("other", "pair")
     varies: list[bool] = []
     for step in program.steps:
-        varies.append(step[0] in ("other", "pair") or any(varies[i] for i in operands_of(step)))
+        varies.append(step[0] in inputs or any(varies[i] for i in operands_of(step)))
     return varies
 
 
@@ -97,11 +102,11 @@ def _writer(program: Program, varies: Sequence[bool], platform: str) -> "_Unroll
 
 def write(program: Program, platform: str) -> tuple[str, int]:
     """The source, and the vectors of scratch that it needs."""
-    varies = _varies(program)
+    varies = _varies(program, platform)
     if (writer := _writer(program, varies, platform)).size > _MOST_CODE:
         raise ValueError(f"its {len(program.steps)} steps would take too long to compile")
-    if program.deposits and platform != "cpu":
-        raise ValueError("only a CPU's steps can add to a table")
+    if program.is_for_cpu and platform != "cpu":
+        raise ValueError("only a CPU's steps can add to a table, or to the other rows")
 
     before, body = "\n".join(writer.statements(False)), "\n".join(writer.statements(True))
     flags = (program.steps[number] for number in (program.keep, program.silent))
@@ -113,6 +118,8 @@ def write(program: Program, platform: str) -> tuple[str, int]:
         other=max(program.columns[1], 1),
         reals=len(program.reals),
         integers=len(program.integers),
+        other_reals=program.for_other[0],
+        other_integers=program.for_other[1],
         parameters=program.columns[2],
         table=program.table,
         deposits=program.deposits,
@@ -127,8 +134,9 @@ def write(program: Program, platform: str) -> tuple[str, int]:
     return text, len(program.steps) * isinstance(writer, _Rolled)
 
 
-def _expression(name: str, operands: Iterable[str]) -> str:
-    return OPERATIONS[name].text.format(*operands)
+def _expression(name: str, operands: Iterable[str], per_pair: bool) -> str:
+    reader = ("row." if per_pair else "lanes.") * (name in steps.INPUTS)
+    return reader + OPERATIONS[name].text.format(*operands)
 
 
 def _literal(step: steps.Step) -> str:
@@ -153,7 +161,7 @@ class _Unrolled:
             if self._varies[i] == per_pair:
                 operands = [f"t{k}" for k in operands_of(step)] or [_literal(step)]
                 kind = _TYPES[OPERATIONS[step[0]].result]
-                yield f"const {kind} t{i} = {_expression(step[0], operands)};"
+                yield f"const {kind} t{i} = {_expression(step[0], operands, per_pair)};"
         if per_pair:
             yield f"values.keep = t{program.keep}, values.silent = t{program.silent};"
             for kind in ("reals", "integers"):
@@ -202,7 +210,7 @@ class _Rolled:
                 c if k == "#" else f"bit_cast<{_TYPES[k]}>(t[{c}])"
                 for k, c in zip(kinds, columns, strict=True)
             )
-            value = f"bit_cast<Real>({_expression(name, operands)})"
+            value = f"bit_cast<Real>({_expression(name, operands, per_pair)})"
             yield self._loop(len(members), f"t[{places[members[0]]} + k] = {value};")
         if per_pair:
             for flag in ("keep", "silent"):

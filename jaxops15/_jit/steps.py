@@ -10,7 +10,7 @@ import hashlib
 import json
 from typing import Any, NamedTuple
 
-# Format 1 is the same without tables.
+# Format 1 is the same without tables, and with values only for the own rows.
 FORMAT = 2
 # In the order of FormulaReducer in src/problems/formulas.h.
 REDUCERS = "sum", "store", "logsumexp", "smallest"
@@ -42,10 +42,7 @@ _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 
 OPERATIONS = {
-    **{
-        k: Operation("#", "r", f"{'lanes' if k in INPUTS[::2] else 'row'}.{k}({{}})")
-        for k in INPUTS
-    },
+    **{k: Operation("#", "r", f"{k}({{}})") for k in INPUTS},
     **{k: Operation("#", k[0], f"{k}({{}})", 0) for k in ("real", "integer", "truth")},
     **{
         k: Operation("rr", "r", f"{{}} {sign} {{}}", 4 if k == "div" else 1)
@@ -77,6 +74,7 @@ OPERATIONS = {
     "to_integer": Operation("r", "i", "to_integer({})", 6),
     "bits": Operation("r", "i", "bit_cast<Integer>({})", 0),
     "from_bits": Operation("i", "r", "bit_cast<Real>({})", 0),
+    "muted": Operation("tr", "r", "muted({}, {})"),
     "lookup": Operation("i", "r", "lanes.lookup({})", 40),
 }
 
@@ -96,6 +94,9 @@ class Program:
         table: How many words follow the parameters, among which "lookup" finds one by its place.
         deposits: How many of the last reals are not summed for each row. Each is added to a place
             in one array of `deposited` sums, which the last integers give in the same order.
+        totals: How many reals ahead of those are summed over all pairs, within a radius.
+        for_other: How many reals ahead of those, and how many integers, go to the other row.
+        mutual: Whether both sides are the same rows, and each unordered pair is met once.
     """
 
     reducer: str
@@ -109,11 +110,27 @@ class Program:
     table: int = 0
     deposits: int = 0
     deposited: int = 0
+    totals: int = 0
+    for_other: tuple[int, ...] = (0, 0)
+    mutual: bool = False
 
     @property
-    def sums(self) -> tuple[int, int]:
-        """How many reals and integers each row has."""
-        return len(self.reals) - self.deposits, len(self.integers) - self.deposits
+    def for_own(self) -> tuple[int, int]:
+        """How many reals and integers go to the own row."""
+        reals, integers = self.for_other
+        return (
+            len(self.reals) - reals - self.totals - self.deposits,
+            len(self.integers) - integers - self.deposits,
+        )
+
+    @property
+    def has_other_results(self) -> bool:
+        return any(self.for_other) and not self.mutual
+
+    @property
+    def is_for_cpu(self) -> bool:
+        """Whether it adds to sums that other threads add to."""
+        return bool(self.deposits or self.totals or any(self.for_other) or self.mutual)
 
     @property
     def within(self) -> bool:
@@ -144,8 +161,9 @@ def parse(text: bytes) -> Program:
         fields = json.loads(text)
         version = fields.pop("format")
         _require(version in (1, FORMAT), f"they have format {version!r}; upgrade jaxops15")
-        lists: Any = {k: tuple(fields.pop(k)) for k in ("columns", "reals", "integers")}
-        program = Program(steps=tuple(map(tuple, fields.pop("steps"))), **lists, **fields)
+        steps = tuple(map(tuple, fields.pop("steps")))
+        fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+        program = Program(steps=steps, **fields)
         _check(program)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise ValueError(f"the steps of a saved formula are not valid: {error}") from None
@@ -192,6 +210,17 @@ def _check(program: Program) -> None:
     _require_below(program.deposits, min(reals, integers) + 1)
     _require(bool(program.deposits) == bool(program.deposited), "deposits need an array")
     _require(program.reducer != "store" or reals == 1, "only one value can be stored")
+
+    for count in (program.totals, *program.for_other, *program.for_own):
+        _require_below(count, MOST_VALUES + 1)
+    _require(program.within or not program.totals, "only a radius has totals")
+    is_sum = program.reducer == "sum"
+    _require(is_sum or not (program.totals or program.has_other_results), "those must be sums")
+    if program.mutual is not False:
+        own, other, *_ = program.columns
+        is_alike = own == other and program.for_own == program.for_other
+        _require(program.mutual is True and is_alike, "mutual sides must be alike")
+        _require(is_sum or program.within, "only a sum of all pairs can be mutual")
 
 
 def _require(condition: bool, otherwise: str) -> None:

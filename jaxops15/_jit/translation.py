@@ -1,5 +1,8 @@
 """From a jaxpr to a program of scalar steps."""
 
+import enum
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +15,28 @@ from jaxops15._jit.scalars import kind_of
 from jaxops15._jit.tables import Table
 
 
+class Place(enum.Enum):
+    """Where an output's results are. Those of one place follow each other, in their order."""
+
+    OWN = "with the own rows"
+    OTHER = "with the other rows"
+    DEPOSITS = "at the start of the array that all pairs add to"
+    TOTALS = "at its end"
+
+
+class Output(NamedTuple):
+    """What a pair adds to one of the results.
+
+    Attributes:
+        own: The numbers of the terms whose sum goes to its own row. `other` likewise.
+        is_total: Whether only the sum over all the rows is wanted.
+    """
+
+    own: tuple[int, ...]
+    other: tuple[int, ...]
+    is_total: bool = False
+
+
 class Translation(NamedTuple):
     """A program, and what to give it.
 
@@ -20,31 +45,32 @@ class Translation(NamedTuple):
             are flattened and joined.
         constants: The words that follow the parameters.
         tables: What follows those: whole arguments, by position, and constant arrays.
-        deposited: For each value, whether it is in the array of deposits and not among the sums.
+        places: Of each output's results.
     """
 
     program: steps.Program
     columns: dict[str, list[int]]
     constants: np.ndarray
     tables: list[int | np.ndarray]
-    deposited: list[bool]
+    places: list[Place]
 
 
 class Request(NamedTuple):
     """What is to be translated.
 
     Attributes:
-        jaxpr: For each value, it gives whether that counts, whether it is silent, and the value.
+        jaxpr: For each term, it gives whether that counts, whether it is silent, and its value.
         inputs: Where its arguments come from. It must not read one whose input is None.
-        totals: For each value, whether only its sum over all the rows is wanted.
+        mutual: As in a Program.
         platform: As JAX names it.
         is_cuda: Whether the code is CUDA's, which the tests also run on a CPU.
     """
 
     jaxpr: Any
     inputs: Sequence[str | None]
-    totals: Sequence[bool]
+    outputs: Sequence[Output]
     reducer: str
+    mutual: bool
     platform: str
     is_cuda: bool
 
@@ -57,46 +83,108 @@ def translate(request: Request) -> Translation:
         return _translate(Builder(True, request.platform), request)
 
 
+class _Terms:
+    """The jaxpr's values. The loop applies the flags that they all share, and steps the others."""
+
+    def __init__(self, b: Builder, request: Request) -> None:
+        self._b, self._reducer = b, request.reducer
+        found = interpreter.run(b, request.jaxpr, *_arguments(b, request))
+        self._counts, self._silent = (
+            [int(interpreter.dense(b, a)) for a in found[i::3]] for i in (0, 1)
+        )
+        self.values, self.types = found[2::3], request.jaxpr.out_avals[2::3]
+        used = [i for output in request.outputs for i in (*output.own, *output.other)]
+        keeps, silences = ({flags[i] for i in used} for flags in (self._counts, self._silent))
+        adds = any(o.is_total * len(o.other) + len(o.own) > 1 for o in request.outputs)
+        self.keep = keeps.pop() if len(keeps) == 1 else b.constant("t", True)
+        self.silent = silences.pop() if len(silences) == 1 and not adds else b.constant("t", False)
+
+    def masked(self, term: int, kind: str, value: int) -> int:
+        b = self._b
+        if kind == "r" and self._silent[term] != self.silent:
+            value = b.step("muted", self._silent[term], value)
+        if self._counts[term] != self.keep:
+            value = b.step(f"select_{kind}", self._counts[term], value, b.constant(kind, 0))
+        return value
+
+    def total(self, terms: Sequence[int]) -> tuple[str, list[int]]:
+        """The kind of their sum, and its elements."""
+        b, type_ = self._b, self.types[terms[0]]
+        if type_.size > steps.MOST_VALUES:
+            raise TooLarge(f"it has a value of shape {type_.shape}")
+        dense = (interpreter.dense(b, self.values[i]) for i in terms)
+        kinds, arrays = zip(
+            *(_for_reducer(b, self._reducer, type_.dtype, a) for a in dense), strict=True
+        )
+        add = functools.partial(self._added, kinds[0], terms)
+        return kinds[0], b.map(add, *arrays).ravel().tolist()
+
+    def _added(self, kind: str, terms: Sequence[int], first: int, *more: int) -> int:
+        """The two rows of a pair mostly get opposite terms, which are then masked only once."""
+        b = self._b
+        if not more:
+            return self.masked(terms[0], kind, first)
+        total = b.constant(kind, 0)
+        signed = [
+            (b.steps[value][0] == "neg", term, value)
+            for term, value in zip(terms, (first, *more), strict=True)
+        ]
+        for is_negated, term, value in sorted(signed):
+            size = self.masked(term, kind, b.steps[value][1] if is_negated else value)
+            total = b.step("plus" if kind == "i" else "sub" if is_negated else "add", total, size)
+        return total
+
+
 def _translate(b: Builder, request: Request) -> Translation:
-    found = interpreter.run(b, request.jaxpr, *_arguments(b, request))
-    flags = [
-        tuple(int(interpreter.dense(b, a)) for a in both)
-        for both in zip(found[::3], found[1::3], strict=True)
-    ]
-    (keep, silent), differ = flags[0], len({*flags}) > 1
-    if differ:
-        keep, silent = b.constant("t", True), b.constant("t", False)
-
-    def masked(kind: str, own: tuple[int, ...], value: int) -> int:
-        """Where the values' flags differ, the loop cannot apply them."""
-        if not differ:
-            return value
-        counts = own[0]
-        if kind == "r":
-            finite = b.step("lt", b.step("abs", value), b.constant("r", np.inf))
-            counts = b.step("and", counts, b.step("or", b.step("not", own[1]), finite))
-        return b.step(f"select_{kind}", counts, value, b.constant(kind, 0))
-
-    values: dict[str, list[int]] = {"r": [], "i": []}
-    places, terms, deposited, size = [], [], [], 0
-    for aval, value, own, is_total in zip(
-        request.jaxpr.out_avals[2::3], found[2::3], flags, request.totals, strict=True
-    ):
+    terms, within = _Terms(b, request), "shift" in request.inputs
+    reals: dict[Place, list[int]] = {
+        place: [] for place in (Place.OWN, Place.OTHER, Place.TOTALS, Place.DEPOSITS)
+    }
+    integers: dict[Place, list[int]] = {place: [] for place in reals}
+    places, deposited = [], 0
+    for output in request.outputs:
+        all_terms = [*output.own, *output.other]
         # A GPU could add to one place from many threads only in no fixed order.
-        may_deposit = is_total and not request.is_cuda and isinstance(value, Deposits)
-        deposited.append(may_deposit and any(place not in b.known for place, _ in value.terms))
-        if deposited[-1]:
-            places += [b.step("plus", place, b.constant("i", size)) for place, _ in value.terms]
-            terms += [masked("r", own, term) for _, term in value.terms]
-            size += aval.size
+        is_shared = output.is_total and not request.is_cuda
+        if is_shared and _are_sparse(b, [terms.values[i] for i in all_terms]):
+            places.append(Place.DEPOSITS)
+            for i in all_terms:
+                for place, value in terms.values[i].terms:
+                    integers[Place.DEPOSITS].append(
+                        b.step("plus", place, b.constant("i", deposited))
+                    )
+                    reals[Place.DEPOSITS].append(terms.masked(i, "r", value))
+            deposited += terms.types[all_terms[0]].size
             continue
-        if aval.size > steps.MOST_VALUES:
-            raise TooLarge(f"it has a value of shape {aval.shape}")
-        kind, array = _for_reducer(b, request.reducer, aval.dtype, interpreter.dense(b, value))
-        values[kind] += [masked(kind, own, i) for i in array.ravel().tolist()]
-    lists = values["r"] + terms, values["i"] + places
-    finished = b.finish(request.reducer, keep, silent, *lists, len(terms), size)
-    return Translation(*finished, [source.given for source in b.tables], deposited)
+        sums = (
+            {Place.TOTALS: all_terms}
+            if is_shared and within
+            else {Place.OWN: [*output.own], Place.OTHER: [*output.other]}
+        )
+        places.append(next(place for place, own in sums.items() if own))
+        for where, own in sums.items():
+            if own:
+                kind, elements = terms.total(own)
+                (reals if kind == "r" else integers)[where] += elements
+    finished = b.finish(
+        terms.keep,
+        terms.silent,
+        *([*itertools.chain(*lists.values())] for lists in (reals, integers)),
+        reducer=request.reducer,
+        deposits=len(reals[Place.DEPOSITS]),
+        deposited=deposited,
+        totals=len(reals[Place.TOTALS]),
+        for_other=(len(reals[Place.OTHER]), len(integers[Place.OTHER])),
+        mutual=request.mutual,
+    )
+    return Translation(*finished, [source.given for source in b.tables], places)
+
+
+def _are_sparse(b: Builder, values: Sequence[Any]) -> bool:
+    """Whether they are zero but for a few terms, at places that the pair decides."""
+    if not all(isinstance(value, Deposits) for value in values):
+        return False
+    return any(place not in b.known for value in values for place, _ in value.terms)
 
 
 def _arguments(b: Builder, request: Request) -> list[interpreter.Value]:

@@ -108,9 +108,7 @@ def _in_tree(
     tree: Points,
     query_where: Any,
 ) -> Neighbors:
-    space = spaces.prepare(
-        spec, queries, tree, None, query_where, sort=method != "brute", may_doubt=True
-    )
+    space = spaces.prepare(spec, queries, tree, None, query_where, sort=method != "brute")
     check_sizes(m := tree.points.shape[-2], k)
     excluded = space.excluded(spec.function, exclude_self)
     found = Neighbors(

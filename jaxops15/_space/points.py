@@ -29,6 +29,8 @@ class Points:
         periodic: Empty without a box.
         sheared: Whether the cell may be another than the user's.
         doubted: Whether the points may have been changed since the nodes were made.
+        are_free: Whether the nodes were there before the program, and are not doubted.
+        unmasked: Whether all points are known to be present.
     """
 
     points: Any
@@ -41,9 +43,15 @@ class Points:
     periodic: tuple[bool, ...] = dataclasses.field(default=(), metadata={"static": True})
     sheared: bool = dataclasses.field(default=False, metadata={"static": True})
     doubted: bool = dataclasses.field(default=False, metadata={"static": True})
+    are_free: bool = dataclasses.field(default=False, metadata={"static": True})
+    unmasked: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def but(self, **changes: Any) -> "Points":
         return dataclasses.replace(self, **changes)
+
+    def positions(self, dtype: Any) -> Array:
+        """In the cell, without a gradient."""
+        return jax.lax.stop_gradient(self.inside if self.periodic else self.points.astype(dtype))
 
     def map(self, function: Callable[[Sequence[str], Array], Any]) -> "Points":
         """`function(core, array)` of each array, once there are nodes."""

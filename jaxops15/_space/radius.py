@@ -14,7 +14,7 @@ from jaxops15._core.signature import Call
 from jaxops15._pairs import radii
 from jaxops15._pairs.neighbours import brute_force
 from jaxops15._pairs.spec import Metric, Spec
-from jaxops15._pairs.tree import kernels
+from jaxops15._pairs.tree import columns, kernels
 from jaxops15._rows.scans import cumsum
 from jaxops15._space import capacity, knn, search
 from jaxops15._space import space as spaces
@@ -117,24 +117,26 @@ def radius_neighbors(
     radius = spaces.read_radius(spec, radius)
     if knn.by_tree(spec, parameter, tree, required=False):
         spaces.check_images(spec, tree, radius)
-        return _by_tree(spec, k, bool(exclude_self), queries, tree, radius, query_where)
+        static = spec, k, bool(exclude_self), spaces.is_mutual(queries, query_where, tree)
+        return _by_tree(*static, queries, tree, radius, query_where)
     masks = tree.present, query_where
     return _by_brute_force(
         spec, k, bool(exclude_self), parameter, queries, tree.points, radius, *masks
     )
 
 
-@jax.jit(static_argnums=(0, 1, 2))
+@jax.jit(static_argnums=(0, 1, 2, 3))
 def _by_tree(
     spec: Spec,
     k: int,
     exclude_self: bool,
+    mutual: bool,
     queries: Any,
     tree: Points,
     radius: Any,
     query_where: Any,
 ) -> RadiusNeighbors:
-    space = spaces.prepare(spec, queries, tree, radius, query_where, may_doubt=True)
+    space = spaces.prepare(spec, queries, tree, radius, query_where, mutual=mutual)
     excluded = space.excluded(spec.function, exclude_self)
     distances, indices, shifts, counts = search.neighbours(space, "within", k, excluded)
     return RadiusNeighbors(
@@ -252,7 +254,9 @@ class _Counted:
     """A search whose pairs have been counted, with the operands that `kernels.pairs` takes."""
 
     call: Call = dataclasses.field(metadata={"static": True})
-    space: tuple[Array, ...]
+    geometry: list[Array]
+    searched: columns.Searched
+    excluded: Array
     offsets: Array
     for_shifts: tuple[Array, ...]
     counts: Array
@@ -260,11 +264,14 @@ class _Counted:
 
 @jax.jit(static_argnums=(0, 1))
 def _count_pairs(spec: Spec, half: bool, tree: Points, radius: Any) -> _Counted:
-    space = spaces.prepare(spec, tree.points, tree, radius, tree.present)
-    given = *space.operands, space.excluded(spec.function, True)
+    space = spaces.prepare(spec, tree.points, tree, radius, tree.present, mutual=True)
+    given = space.geometry, space.searched, space.excluded(spec.function, True)
     call = space.call.with_attributes(half=half)
-    counts = kernels.neighbours(
-        *given, *space.for_shifts, call=call.with_attributes(k=0, search="within")
+    counts = columns.search(
+        kernels.neighbours,
+        *given,
+        *space.for_shifts,
+        call=call.with_attributes(k=0, search="within"),
     )[3]
     offsets = cumsum(
         jnp.pad(mesh_axes.gathered(counts), [(0, 0)] * (counts.ndim - 1) + [(1, 0)]), -1
@@ -272,7 +279,7 @@ def _count_pairs(spec: Spec, half: bool, tree: Points, radius: Any) -> _Counted:
     overflows = cumsum(offsets < 0, -1) > 0
     offsets = jnp.where(overflows, jnp.iinfo(offsets.dtype).max, offsets)
     totals = jnp.where(space.usable[..., 0], offsets[..., -1], -1)
-    return _Counted(call, given, offsets, space.for_shifts, totals)
+    return _Counted(call, *given, offsets, space.for_shifts, totals)
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -284,8 +291,14 @@ def _list_pairs(k: int, checks: bool, counted: _Counted) -> RadiusPairs:
         fits = capacity.fits(counts, k)
         offsets = jnp.where(fits, offsets, jnp.iinfo(offsets.dtype).max)
         counts = jnp.where(fits, counts, -1)
-    i, j, shifts = kernels.pairs(
-        *counted.space, offsets, *counted.for_shifts, call=counted.call.with_attributes(k=k)
+    i, j, shifts = columns.search(
+        kernels.pairs,
+        counted.geometry,
+        counted.searched,
+        counted.excluded,
+        offsets,
+        *counted.for_shifts,
+        call=counted.call.with_attributes(k=k),
     )
-    shifts = shifts if counted.for_shifts else _no_shifts(i, counted.space[0].shape[-1])
+    shifts = shifts if counted.for_shifts else _no_shifts(i, counted.geometry[0].shape[-1])
     return RadiusPairs(i, j, shifts, counts)

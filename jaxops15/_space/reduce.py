@@ -1,7 +1,7 @@
 """radius_reduce."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from jaxops15._pairs.formulas import functions, results
 from jaxops15._pairs.formulas.functions import Function
 from jaxops15._pairs.formulas.pairs import Near, Pairs
 from jaxops15._pairs.formulas.reduction import Arguments
-from jaxops15._pairs.formulas.sides import read_mask, read_side
+from jaxops15._pairs.formulas.sides import read_mask, read_side, twins_in, with_twins
 from jaxops15._pairs.spec import Spec
 from jaxops15._pairs.tree import images
-from jaxops15._space import lattice
+from jaxops15._space import lattice, staleness
 from jaxops15._space import space as spaces
 from jaxops15._space import tree as trees
 from jaxops15._space.lattice import Box, Periodic
@@ -73,8 +73,13 @@ def radius_reduce(
     Array([-0.5, -1. ,  1.5], dtype=float32)
     """
     arguments.require_choice(_NAME, "reduce", reduce, results.REDUCTIONS)
-    queries, radius = entry.from_host(_NAME, "queries", queries), spaces.read_radius(_SPEC, radius)
     tree = trees.read(_NAME, points, box, periodic, where)
+    queries = (
+        tree.points
+        if queries is points and not isinstance(points, Tree)
+        else entry.from_host(_NAME, "queries", queries)
+    )
+    radius = spaces.read_radius(_SPEC, radius)
     spaces.check_images(_SPEC, tree, radius)
     rows = shapes.as_rows(_SPEC, queries=queries, points=tree.points)
     sides = []
@@ -94,17 +99,33 @@ def radius_reduce(
     types = jax.tree.map(functions.row_of, sides)
     function, closure = functions.trace(_NAME, "f", f, displacement, *types)
     asked = read_mask(_NAME, "query_where", query_where, "queries", rows["queries"])
-    static = function, reduce, bool(exclude_self), queries is tree.points and asked is tree.present
-    found = _reduce(*static, queries, asked, tree, radius, *map(jax.tree.leaves, sides), closure)
+    asked = tree.present if query_where is where is not None else asked
+    mutual: bool | None = spaces.is_mutual(queries, asked, tree)
+    if queries is tree.points and asked is None and tree.doubted and not mutual:
+        mutual = None
+    static = _Static(function, reduce, bool(exclude_self), twins_in(x, y), mutual)
+    found = _reduce(static, queries, asked, tree, radius, *map(jax.tree.leaves, sides), closure)
     return jax.tree.unflatten(function.results, found)
 
 
-@jax.jit(static_argnums=(0, 1, 2, 3))
+class _Static(NamedTuple):
+    """What is known before tracing.
+
+    Attributes:
+        mutual: Whether the queries are the points. If None, they are unless the tree's mask, which
+            is traced, leaves out some.
+    """
+
+    function: Function
+    reduce: str
+    exclude_self: bool
+    twins: tuple[int | None, ...]
+    mutual: bool | None
+
+
+@jax.jit(static_argnums=0)
 def _reduce(
-    function: Function,
-    reduce: str,
-    exclude_self: bool,
-    mutual: bool,
+    static: _Static,
     queries: Any,
     asked: Any,
     tree: Points,
@@ -113,29 +134,24 @@ def _reduce(
     y: list,
     closure: list,
 ) -> list[Array]:
-    def among(tree: Points) -> list[Array]:
-        own = space._replace(tree=tree)
-        return _in_space(function, reduce, exclude_self, mutual, own, x, y, closure)
+    def search(mutual: bool) -> list[Array]:
+        def among(tree: Points) -> list[Array]:
+            return _in_space(static, space._replace(tree=tree), x, y, closure)
 
-    space = spaces.prepare(_SPEC, queries, tree, radius, asked, may_doubt=True)
-    return trees.searching(space.tree, among, space.queries.shape[0])
+        space = spaces.prepare(_SPEC, queries, tree, radius, asked, mutual=mutual)
+        return trees.searching(space.tree, among, space.queries.shape[0])
+
+    if static.mutual is not None:
+        return search(static.mutual)
+    is_masked = staleness.in_any_batch(~tree.present)
+    return jax.lax.cond(is_masked, lambda: search(False), lambda: search(True))
 
 
-def _in_space(
-    function: Function,
-    reduce: str,
-    exclude_self: bool,
-    mutual: bool,
-    space: spaces.Space,
-    x: list,
-    y: list,
-    closure: list,
-) -> list[Array]:
+def _in_space(static: _Static, space: spaces.Space, x: list, y: list, closure: list) -> list[Array]:
     tree, n = space.tree, space.queries.shape[0]
     m, compute, (usable,) = tree.points.shape[0], space.call.dtype, space.usable
-    shapes.excluded(_NAME, exclude_self, n, m)
-    wraps = space.wraps
-    points = jax.lax.stop_gradient(tree.inside if wraps else tree.points.astype(compute))
+    shapes.excluded(_NAME, static.exclude_self, n, m)
+    wraps, points = space.wraps, tree.positions(compute)
 
     def lost(inside: Array, present: Array | None) -> Array:
         unplaced = ~(usable & jnp.isfinite(inside).all(-1))
@@ -148,29 +164,27 @@ def _in_space(
 
     # No pair tells of a point that cannot be found, and the force on it must not be a plausible 0.
     spoilt = jnp.where(lost(points, tree.present), jnp.nan, 1).astype(compute)[:, None]
-    queries = movable(space.inside, space.queries, *wraps[:1])
     points = movable(points, tree.points.astype(compute) * spoilt, *wraps[1:])
-    near = _near(
-        space, queries, jnp.where(tree.present[:, None], points, jnp.nan), exclude_self, mutual
-    )
+    points = jnp.where(tree.present[:, None], points, jnp.nan)
+    queries = points if space.mutual else movable(space.inside, space.queries, *wraps[:1])
+    near = _near(space, queries, points, static.exclude_self)
 
     def call(pair: Pairs, of: Arguments) -> list[Array]:
         assert pair.near
-        return function(of.shared, pair.near.displacement(), *of.x, *of.y)
+        return static.function(of.shared, pair.near.displacement(), *of.x, *of.y)
 
-    pairs = Pairs.of(n, m, near=near, exclude_self=exclude_self)
+    pairs = Pairs.of(n, m, near=near, exclude_self=static.exclude_self)
     of_x, of_y = functions.unrounded((x, y))
-    found = results.of(function, reduce, pairs, Arguments(of_x, of_y, shared=closure), call)
+    given = Arguments(of_x, with_twins(static.twins, of_x, of_y), shared=closure)
+    found = results.of(static.function, static.reduce, pairs, given, call)
     rows, shared = [space.queries, *x], [space.cell.vectors, *closure]
     return undefined.marked(lost(space.inside, space.asked), found, rows, shared)
 
 
-def _near(
-    space: spaces.Space, queries: Array, points: Array, exclude_self: bool, mutual: bool
-) -> Near:
+def _near(space: spaces.Space, queries: Array, points: Array, exclude_self: bool) -> Near:
     radius, reaches, nodes = jax.lax.stop_gradient((space.radius, space.reaches, space.tree.nodes))
     strides, own_images = images.strides(reaches), None
-    if exclude_self and space.wraps and not mutual:
+    if exclude_self and space.wraps and not space.mutual:
         own = space.wraps[1] - space.wraps[0]
         numbers = (own * strides[None]).sum(-1).astype(queries.dtype)
         own_images = jnp.where((abs(own) <= reaches[None]).all(-1), numbers, jnp.nan)
@@ -184,6 +198,7 @@ def _near(
         lattice=space.cell.vectors,
         reaches=reaches,
         nodes=(*nodes,),
+        has_free_nodes=space.tree.are_free,
         periodic=bool(space.wraps),
-        mutual=mutual,
+        mutual=space.mutual,
     )

@@ -12,7 +12,7 @@ from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call
 from jaxops15._pairs import gradients
 from jaxops15._pairs import kernels as brute
-from jaxops15._pairs.tree import kernels
+from jaxops15._pairs.tree import columns, kernels
 from jaxops15._space import cells, lattice
 from jaxops15._space import tree as trees
 from jaxops15._space.points import Points
@@ -29,7 +29,10 @@ def neighbours(space: Space, search: str, k: int, excluded: Array) -> list[Array
 
     def among(tree: Points) -> list[Array]:
         own = fixed._replace(tree=tree)
-        return kernels.neighbours(*own.operands, excluded, *own.for_shifts, call=call)
+        rest = excluded, *own.for_shifts
+        if search == "within" and dict(call.attributes)["metric"] == "euclidean":
+            return columns.search(kernels.neighbours, own.geometry, own.searched, *rest, call=call)
+        return kernels.neighbours(*own.geometry, *tree.nodes, *rest, call=call)
 
     distances, indices, shifts, counts = trees.searching(
         jax.lax.stop_gradient(space.tree), among, space.inside.shape[-2]

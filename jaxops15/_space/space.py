@@ -11,6 +11,7 @@ from jaxops15._core import arguments, entry, mesh_axes
 from jaxops15._core.signature import Call
 from jaxops15._pairs import operands, radii, shapes
 from jaxops15._pairs.spec import Spec
+from jaxops15._pairs.tree.columns import Searched
 from jaxops15._space import cells, lattice
 from jaxops15._space import tree as trees
 from jaxops15._space.cells import Cell
@@ -40,12 +41,18 @@ class Space(NamedTuple):
     radius: Array
     cell: Cell
     reaches: Array
+    mutual: bool
 
     @property
-    def operands(self) -> list[Array]:
-        """The first ones of a kernel."""
-        fixed = [self.radius, self.cell.vectors, self.reaches, *self.tree.nodes]
-        return [self.inside, *jax.lax.stop_gradient(fixed)]
+    def geometry(self) -> list[Array]:
+        """The first operands of a kernel."""
+        return [self.inside, *jax.lax.stop_gradient([self.radius, self.cell.vectors, self.reaches])]
+
+    @property
+    def searched(self) -> Searched:
+        tree = jax.lax.stop_gradient(self.tree)
+        points = jnp.where(tree.present[..., None], tree.positions(self.call.dtype), jnp.nan)
+        return Searched(points, tree.nodes, tree.are_free, self.mutual)
 
     @property
     def for_shifts(self) -> tuple[Array, ...]:
@@ -70,6 +77,12 @@ class Space(NamedTuple):
         n, m = self.queries.shape[-2], self.tree.points.shape[-2]
         own = shapes.excluded(function, exclude_self, n, m)
         return arguments.with_rank(own, self.queries.ndim - 1)
+
+
+def is_mutual(queries: Any, query_where: Any, tree: Points) -> bool:
+    """Whether they are known to be the points, with the same mask."""
+    has_same_mask = query_where is tree.present or (query_where is None and tree.unmasked)
+    return queries is tree.points and has_same_mask
 
 
 def allows(radius: Any, metric: str) -> Any:
@@ -123,17 +136,20 @@ def prepare(
     radius: Any,
     query_where: Any = None,
     sort: bool = True,
-    may_doubt: bool = False,
+    mutual: bool = False,
 ) -> Space:
     """The radius is None in a search for the nearest.
 
-    With `may_doubt`, the caller must search the tree by way of `trees.searching`.
+    The caller must search the tree by way of `trees.searching`. `mutual` says that the queries are
+    the points, with the same mask.
     """
     rows = shapes.as_rows(spec, queries=queries, points=tree.points)
     call, dtype = operands.result_type(spec, [*rows.values()], 2)
     call, named = call.unrounded(), {"queries": ("nd", rows["queries"])}
-    tree = trees.built(spec, tree, call, sort)
-    tree = tree if may_doubt else trees.refreshed(tree)
+    if radius is not None and spec.metric == "euclidean":
+        tree = trees.for_radius(spec, tree, call, rows["queries"].shape[-2])
+    else:
+        tree = trees.built(spec, tree, call, sort)
     if query_where is not None:
         mask = shapes.per_row(spec.function, "query_where", query_where, "queries", rows["queries"])
         arguments.require_boolean(spec.function, {"query_where": mask})
@@ -148,7 +164,11 @@ def prepare(
     )
     length = arguments.with_rank(length, rank + 1)
     if cell := tree.cell:
-        inside, wraps = cells.wrap(inside, cell, tree.periodic)
+        inside, wraps = (
+            (tree.positions(call.dtype), tree.wraps)
+            if mutual
+            else cells.wrap(inside, cell, tree.periodic)
+        )
         fixed = jax.lax.stop_gradient(cell)
         reaches = _reaches(fixed, tree.periodic, spec.metric, None if radius is None else length)
     else:
@@ -157,4 +177,4 @@ def prepare(
     if asked is not None:
         inside = jnp.where(asked[..., None], inside, jnp.nan)
     call = call.with_attributes(metric=spec.metric, half=False, s=d * bool(tree.periodic))
-    return Space(call, dtype, queries, asked, tree, inside, wraps, length, cell, reaches)
+    return Space(call, dtype, queries, asked, tree, inside, wraps, length, cell, reaches, mutual)

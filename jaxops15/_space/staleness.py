@@ -49,7 +49,7 @@ def is_stale(given: Points, queries: Any) -> Array:
         return _differs(given.map(lambda *_: next(rest)), stride)
 
     text = ",".join(core for core, _ in cores) + "->"
-    return _any(mesh_axes.per_batch(local, text, *(a for _, a in cores)))
+    return in_any_batch(mesh_axes.per_batch(local, text, *(a for _, a in cores)))
 
 
 def _differs(given: Points, stride: int) -> Array:
@@ -85,11 +85,11 @@ def _differs(given: Points, stride: int) -> Array:
 
 
 @jax.custom_batching.custom_vmap
-def _any(flags: Array) -> Array:
+def in_any_batch(flags: Array) -> Array:
     """Over vmap's batches too. With a flag for each, `cond` would always take both branches."""
     return flags.any()
 
 
-@_any.def_vmap
+@in_any_batch.def_vmap
 def _(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
-    return _any(flags), False
+    return in_any_batch(flags), False

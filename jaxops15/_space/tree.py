@@ -16,7 +16,7 @@ from jaxops15._core.signature import Call
 from jaxops15._jit.steps import MOST_AXES
 from jaxops15._pairs import operands, shapes
 from jaxops15._pairs.spec import Spec
-from jaxops15._pairs.tree import kernels, reference
+from jaxops15._pairs.tree import columns, kernels, reference
 from jaxops15._space import cells, lattice, staleness
 from jaxops15._space.cells import Cell
 from jaxops15._space.lattice import Box, Periodic
@@ -51,7 +51,7 @@ class Tree:
     def __post_init__(self) -> None:
         """Only `dataclasses.replace` comes here. It may also be making a tree of axes or types."""
         if hasattr(self.points, "__array__") and isinstance(self._present, Array | np.ndarray):
-            vars(self).update(vars(_tree_of(_build_tree(_unsorted("Tree", self)))))
+            vars(self).update(vars(_tree_of(_checked(_unsorted("Tree", self)))))
 
 
 _LEAVES = tuple(field.name for field in dataclasses.fields(Tree))[:-1]
@@ -110,7 +110,20 @@ def build_tree(
     >>> jaxops15.knn(jnp.array([[0.25]]), tree, 2)
     Neighbors(distances=Array([[0.75, 1.25]], dtype=float32), indices=Array([[0, 2]], dtype=int32))
     """
-    return _tree_of(_build_tree(read("build_tree", points, box, periodic, where)))
+    return _tree_of(_checked(read("build_tree", points, box, periodic, where)))
+
+
+def _checked(given: Points) -> Points:
+    """Built, and with what a search can make use of knowing before it is traced."""
+    found = _build_tree(given)
+    points = given.points
+    # A search sees that its queries are these points only if they are still the same object.
+    is_same = isinstance(points, Array) and jax.typeof(points) == jax.typeof(found.points)
+    return found.but(
+        points=points if is_same else found.points,
+        are_free=arguments.is_at_hand(found.nodes[0]),
+        unmasked=given.unmasked,
+    )
 
 
 @jax.jit
@@ -134,10 +147,11 @@ def read(function: str, points: Any, box: Any, periodic: Periodic, where: Any) -
     if np.ndim(points) < 2:
         shapes.as_rows(Spec(function, "euclidean", 2.0, None), points=points)
     if box is None and periodic is True:
-        return Points(points, where)
+        return Points(points, where, unmasked=where is None)
     box, flags = lattice.read(function, box, periodic, np.shape(points)[-1])
     flags = () if box is None else flags
-    return Points(points, where, box, periodic=flags, sheared=cells.may_be_sheared(box, flags))
+    sheared = cells.may_be_sheared(box, flags)
+    return Points(points, where, box, periodic=flags, sheared=sheared, unmasked=where is None)
 
 
 def _unsorted(function: str, tree: Tree) -> Points:
@@ -150,7 +164,8 @@ def _unsorted(function: str, tree: Tree) -> Points:
             f"{function}: this tree's mask is no longer a boolean array, as after jax.tree.map "
             "over all its leaves. To move the points, use dataclasses.replace(tree, points=...)."
         )
-    if present.shape[-1] != m and arguments.is_at_hand(present) and np.asarray(present).all():
+    unmasked = arguments.is_at_hand(present) and bool(np.asarray(present).all())
+    if present.shape[-1] != m and unmasked:
         present = np.ones((*present.shape[:-1], m), bool)
     if present.shape[-1] != m or (tree._periodic and np.shape(tree._lattice)[-2:] != (d, d)):
         raise ValueError(
@@ -158,7 +173,9 @@ def _unsorted(function: str, tree: Tree) -> Points:
             "or its box does not fit. Call build_tree for them."
         )
     sheared = cells.may_be_sheared(tree._lattice, tree._periodic)
-    return Points(points, present, tree._lattice, periodic=tree._periodic, sheared=sheared)
+    return Points(
+        points, present, tree._lattice, periodic=tree._periodic, sheared=sheared, unmasked=unmasked
+    )
 
 
 def _reassembled(function: str, tree: Tree) -> Points:
@@ -168,8 +185,8 @@ def _reassembled(function: str, tree: Tree) -> Points:
     given = given if staleness.has_a_trees_types(given) else unsorted
     # Arrays that cannot change are checked in full, and once.
     if all(isinstance(a, Array) and arguments.is_at_hand(a) for a in jax.tree.leaves(tree)):
-        checked = _build_tree(given)
-        if arguments.is_at_hand(checked.nodes[0]):
+        checked = _checked(given)
+        if checked.are_free:
             vars(tree)["_checked"] = given = checked
     return given
 
@@ -185,6 +202,23 @@ def built(spec: Spec, given: Points, call: Call, sort: bool = True) -> Points:
     """
     if given.nodes and given.nodes[0].dtype == call.dtype and sort:
         return _with_cell(given, given.lattice) if given.periodic and not given.cell else given
+    return _sorted(_validated(spec, given, call), call.dtype, sort)
+
+
+def for_radius(spec: Spec, given: Points, call: Call, queries: Any) -> Points:
+    """Likewise, but with nodes only if they were given: lowering sorts the points as it sees fit.
+
+    They stay doubted only for few queries. For many, nothing else depends on their check.
+    """
+    if not (given.nodes and given.nodes[0].dtype == call.dtype):
+        return _placed(_validated(spec, given, call), call.dtype).but(nodes=())
+    tree = built(spec, given, call)
+    if not tree.doubted or columns.are_few(queries, tree.points.shape[-2]):
+        return tree
+    return _placed(tree, call.dtype).but(nodes=refreshed(tree).nodes, doubted=False)
+
+
+def _validated(spec: Spec, given: Points, call: Call) -> Points:
     (points,) = shapes.as_rows(spec, points=given.points).values()
     *_, m, d = points.shape
     if not serves(d):
@@ -207,7 +241,7 @@ def built(spec: Spec, given: Points, call: Call, sort: bool = True) -> Points:
         vectors = mesh_axes.whole(jnp.asarray(given.lattice)).astype(call.dtype)
         vectors = lattice.of_box(vectors, given.periodic)
         unsorted = _with_cell(unsorted, arguments.with_rank(vectors, points.ndim))
-    return _sorted(unsorted, call.dtype, sort)
+    return unsorted
 
 
 def _with_cell(given: Points, vectors: Array) -> Points:
@@ -215,11 +249,17 @@ def _with_cell(given: Points, vectors: Array) -> Points:
     return given.but(lattice=vectors, cell=cell)
 
 
+def _placed(given: Points, dtype: np.dtype) -> Points:
+    if not given.cell:
+        return given
+    points = jax.lax.stop_gradient(given.points).astype(dtype)
+    inside, wraps = cells.wrap(points, given.cell, given.periodic)
+    return given.but(inside=inside, wraps=wraps)
+
+
 def _sorted(given: Points, dtype: np.dtype, sort: bool = True) -> Points:
-    inside, wraps = jax.lax.stop_gradient(given.points).astype(dtype), None
-    if given.cell:
-        inside, wraps = cells.wrap(inside, given.cell, given.periodic)
-    both = inside, given.present
+    given = _placed(given, dtype)
+    both = given.positions(dtype), given.present
     nodes = kernels.tree(*both, call=Call(dtype)) if sort else _flat(*both)
 
     # All of a Tree's leaves have the whole batch, so that vmap can take it apart.
@@ -227,8 +267,7 @@ def _sorted(given: Points, dtype: np.dtype, sort: bool = True) -> Points:
         like = jax.lax.slice(nodes[1], (0,) * nodes[1].ndim, (*nodes[1].shape[:-1], 0)).any(-1)
         return jnp.where(like.reshape(*like.shape, *(1,) * len(core)), a, a)
 
-    images = inside if given.cell else None
-    result = given.but(inside=images, wraps=wraps, nodes=(*nodes,), cell=None, doubted=False)
+    result = given.but(nodes=(*nodes,), cell=None, doubted=False)
     return result.map(full).but(cell=given.cell)
 
 

@@ -3,18 +3,33 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "problems/problem.h"
 
 namespace jaxops::cpu {
 
-// Tasks that may run in any order, on any threads, and never wait for each other. Neighbours work
-// on neighbouring memory.
+// Which tasks may start only when others, their leaders, have ended. A leader has a lower number.
+struct Precedence {
+  struct Task {
+    int32_t leaders;
+    int64_t first, end;  // Of its followers.
+  };
+
+  explicit Precedence(int64_t count) : tasks(count) {}
+
+  std::vector<Task> tasks;
+  std::vector<int32_t> followers;
+};
+
+// Tasks that may run on any threads, and never wait for each other. Neighbours work on neighbouring
+// memory.
 struct Stage {
   int64_t tasks;        // At least one.
   double instructions;  // Of all tasks together, roughly. It decides how many threads are woken.
   std::function<void(int64_t task)> run;
+  std::shared_ptr<const Precedence> precedence = nullptr;  // Without it, any order will do.
 };
 
 // Stages that run one after another. They depend on the problem alone, so no result depends on the

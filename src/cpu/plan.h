@@ -25,6 +25,7 @@ Job plan(const FormulaProblem& problem);
 Job plan(const StretchProblem& problem);
 Job plan(const BlockProblem& problem);
 Job plan(const TreeProblem& problem);
+Job plan(const ColumnsProblem& problem);
 Job plan(const SearchProblem& problem);
 Job plan(const SelectProblem& problem);
 Job plan(const SearchSortedProblem& problem);

@@ -1,4 +1,5 @@
-// Operations on the vectors of vector_types.h. All intrinsics are here, but for rows/split.h's.
+// Operations on the vectors of vector_types.h. All intrinsics are here, but for those of quads.h
+// and rows/split.h.
 #pragma once
 
 #include <cstring>
@@ -363,6 +364,12 @@ JAXOPS_INLINE Pack<T, kWidth> merge_lanes(Pack<Vec<T>, kWidth> state, Merge merg
 template <class T>
 JAXOPS_INLINE T sum_of_lanes(Vec<T> terms) {
   return merge_lanes<T>(Pack<Vec<T>, 1>{terms}, [](auto& a, auto b) { a[0] += b[0]; })[0];
+}
+
+// The least lane of the first, and the greatest of the second.
+template <class T>
+JAXOPS_INLINE Pack<T, 2> range_of_lanes(Pack<Vec<T>, 2> ends) {
+  return merge_lanes<T>(ends, [](auto& a, auto b) { a = {min(a[0], b[0]), max(a[1], b[1])}; });
 }
 
 }  // namespace cpu

@@ -11,6 +11,8 @@
 #error "jaxops15 has CPU kernels for x86-64 and AArch64 only"
 #endif
 
+#define JAXOPS_LAMBDA __attribute__((always_inline))
+
 namespace jaxops {
 
 #if defined(__AVX512F__)

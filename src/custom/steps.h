@@ -51,6 +51,12 @@ JAXOPS_STEP Integer below(int size, Integer place) {
   return Unsigned(place) < Format<T>::Bits(size) ? place : Integer{};
 }
 
+// A term of a sum, without what is not finite where it is silent.
+JAXOPS_STEP Real muted(Truth silent, Real term) {
+  if (__builtin_expect(any_lane(silent), 0)) return silent & !is_finite(term) ? Real{} : term;
+  return term;
+}
+
 // What a formula gives for a pair. Unless it is kept, the pair does not count. If it is silent,
 // those of its values that are not finite do not.
 template <int kReals, int kIntegers>

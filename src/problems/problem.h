@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "problems/blocks.h"
+#include "problems/columns.h"
 #include "problems/kernel_sums.h"
 #include "problems/maps.h"
 #include "problems/ranks.h"
@@ -11,10 +12,11 @@
 
 namespace jaxops {
 
-using Problem = std::variant<MapProblem, RowProblem, DistanceProblem, PairedProblem,
-                             GradientProblem, TangentProblem, NeighbourProblem, SquareformProblem,
-                             KernelSumProblem, KernelGradientProblem, KernelTangentProblem,
-                             KernelCurvatureProblem, FormulaProblem, StretchProblem, BlockProblem,
-                             TreeProblem, SearchProblem, SelectProblem, SearchSortedProblem>;
+using Problem =
+    std::variant<MapProblem, RowProblem, DistanceProblem, PairedProblem, GradientProblem,
+                 TangentProblem, NeighbourProblem, SquareformProblem, KernelSumProblem,
+                 KernelGradientProblem, KernelTangentProblem, KernelCurvatureProblem,
+                 FormulaProblem, StretchProblem, BlockProblem, TreeProblem, ColumnsProblem,
+                 SearchProblem, SelectProblem, SearchSortedProblem>;
 
 }  // namespace jaxops

@@ -14,6 +14,7 @@ struct TreeArrays {
 struct TreeProblem : PairProblem {
   Operand present;  // (m), boolean.
   TreeArrays tree;
+  Operand columns;  // If they serve in all batches, the results are left unwritten.
 };
 
 // Queries, a tree, and what relates them.
@@ -28,6 +29,9 @@ struct Space {
   // the lattice's vector a in that basis.
   Operand basis;
   Operand order;  // (n), if the queries are to be taken in a given one.
+  // As in problems/columns.h, for this radius. Where they serve, the tree is not looked at.
+  Operand columns;
+  bool mutual = false;  // Whether the queries are the points, so that they have the same order.
 };
 
 enum class Search {

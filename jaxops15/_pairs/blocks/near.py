@@ -16,7 +16,7 @@ from jax import Array
 from jaxops15._core.signature import Call
 from jaxops15._pairs.blocks.evaluation import Block
 from jaxops15._pairs.formulas.pairs import Near
-from jaxops15._pairs.tree import kernels
+from jaxops15._pairs.tree import columns, kernels
 
 _T = TypeVar("_T")
 
@@ -49,16 +49,26 @@ def fold(
 
     search = Call(dtype).with_attributes(metric="euclidean", half=False, s=0, k=0, search="within")
     nobody = jnp.full((*(1,) * len(batch), 1), -1, jnp.int32)
-    counts = kernels.neighbours(*near.space, nobody, call=search)[-1].astype(jnp.int32)
-    order = jnp.broadcast_to(_in_order(near, platform), (*batch, n))
-    given = [_flattened(a, batch) for a in (*near.space, order, counts)]
+    points = columns.of_near(near, platform)
+    mutual = near.mutual and n == m  # A device may have only some of the queries.
+    counts = points.search(kernels.neighbours, near.geometry, nobody, call=search, mutual=mutual)[
+        -1
+    ]
+    order = jnp.broadcast_to(
+        points.nodes[1] if mutual else _in_order(near.queries, platform), (*batch, n)
+    )
+    points, geometry, numbered = jax.tree.map(
+        lambda a: _flattened(a, batch), (points, near.geometry, (order, counts.astype(jnp.int32)))
+    )
     window = length // _FEWEST_PAIRS + 1
     if not jax.export.is_symbolic_dim(queries):
         window = min(window, queries)
     call = Call(dtype).with_attributes(k=length, s=d * near.periodic, window=window)
 
     def stretch(both: tuple[Array, _T]) -> tuple[Array, _T]:
-        *lists, cursor, _ = kernels.stretch(*given, both[0], call=call)
+        *lists, cursor, _ = points.search(
+            kernels.stretch, geometry, *numbered, both[0], call=call, mutual=mutual
+        )
         found = kernels.Cursor(*cursor[0]).found
 
         def step(number: Array, state: _T) -> _T:
@@ -82,16 +92,11 @@ def fold(
     return jax.lax.while_loop(goes_on, stretch, (start, state))[1]
 
 
-def _in_order(near: Near, platform: str | None) -> Array:
-    """The queries' indices or their complements, so that each is near the one before it."""
-    n, rank = near.queries.shape[-2], near.queries.ndim - 2
-    if near.mutual and n == near.points.shape[-2]:  # A device may have only some of the queries.
-        order = near.nodes[1]
-    elif platform == "cpu":
-        order = kernels.tree_of_all(near.queries)[1]
-    else:  # There, sorting them would cost more than it saves.
-        order = jnp.arange(n, dtype=jnp.int32).reshape(*(1,) * rank, n)
-    return order
+def _in_order(queries: Array, platform: str | None) -> Array:
+    """Their indices or the complements of those, so that each is near the one before it."""
+    if platform == "cpu":
+        return kernels.tree_of_all(queries)[1]
+    return jnp.arange(queries.shape[-2], dtype=jnp.int32)  # Sorting would cost more than it saves.
 
 
 def _flattened(a: Array, batch: Sequence[Any]) -> Array:

@@ -12,16 +12,27 @@ from jaxops15._pairs.formulas import custom_rules
 from jaxops15._pairs.formulas import formula as formulas
 from jaxops15._pairs.formulas.formula import Derivation, Formula, OfPair, Outcome, Role, Seeds
 
+_Couples = tuple[tuple[int, int], ...]
+
 
 def _derived(
     derivation: Derivation,
     arguments: Sequence[tuple[Role, Any]],
     destinations: Sequence[Role],
     seeds: Sequence[Seeds],
+    twins: _Couples,
+    pooled: _Couples,
 ) -> Formula:
     roles, types = zip(*arguments, strict=True)
     jaxpr = formulas.trace(derivation.transform(derivation.parent, None), types)
-    return Formula(jaxpr, roles, (*destinations,), derivation.parent.origin, (*seeds,), derivation)
+    origin = derivation.parent.origin
+    return Formula(jaxpr, roles, (*destinations,), origin, (*seeds,), twins, pooled, derivation)
+
+
+def _among(couples: _Couples, kept: Sequence[int], first: int = 0) -> _Couples:
+    """Those of which both are kept, where the kept are numbered from `first` on."""
+    places = {old: new for new, old in enumerate(kept, first)}
+    return tuple((places[x], places[y]) for x, y in couples if x in places and y in places)
 
 
 def _arguments_of(formula: Formula) -> list[tuple[Role, Any]]:
@@ -52,7 +63,11 @@ def tangent_of(formula: Formula, moving: Sequence[int]) -> Formula:
     ]
     destinations = [formula.destinations[i] for i in reals]
     arguments = [*own, *(own[i] for i in moving)]
-    return _derived(Derivation(formula, transform), arguments, destinations, seeds)
+    twins, pooled = (
+        formula.twins + _among(formula.twins, moving, len(own)),
+        _among(formula.pooled, reals),
+    )
+    return _derived(Derivation(formula, transform), arguments, destinations, seeds, twins, pooled)
 
 
 def primal_of(formula: Formula, moving: Sequence[int]) -> Formula:
@@ -74,7 +89,14 @@ def primal_of(formula: Formula, moving: Sequence[int]) -> Formula:
         return primal
 
     derivation = Derivation(formula, transform)
-    return _derived(derivation, _arguments_of(formula), formula.destinations, formula.seeds)
+    return _derived(
+        derivation,
+        _arguments_of(formula),
+        formula.destinations,
+        formula.seeds,
+        formula.twins,
+        formula.pooled,
+    )
 
 
 def transpose_of(formula: Formula, linear: Sequence[int], seeded: Sequence[int]) -> Formula:
@@ -126,4 +148,6 @@ def transpose_of(formula: Formula, linear: Sequence[int], seeded: Sequence[int])
     arguments = [own[i] for i in known]
     arguments += [(formula.destinations[i], formula.values[i]) for i in seeded]
     destinations = [formula.roles[i] for i in linear]
-    return _derived(Derivation(formula, transform), arguments, destinations, seeds)
+    twins = _among(formula.twins, known) + _among(formula.pooled, seeded, len(known))
+    pooled = _among(formula.twins, linear)
+    return _derived(Derivation(formula, transform), arguments, destinations, seeds, twins, pooled)

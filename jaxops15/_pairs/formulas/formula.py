@@ -89,6 +89,9 @@ class Formula:
         roles: Of its arguments.
         destinations: The roles of its values.
         origin: The user's function, and where it is defined.
+        twins: The positions of an argument of x and one of y that are the same array.
+        pooled: Those of a value for x and one for y whose results will be added, since they are
+            the cotangents of twins. So either result may take in the other.
     """
 
     jaxpr: Any
@@ -96,6 +99,8 @@ class Formula:
     destinations: tuple[Role, ...]
     origin: str
     seeds: tuple[Seeds, ...] = ()
+    twins: tuple[tuple[int, int], ...] = ()
+    pooled: tuple[tuple[int, int], ...] = ()
     derivation: Derivation | None = None
 
     def __repr__(self) -> str:
@@ -128,7 +133,7 @@ class Formula:
         """Of a function that takes arguments of `more` roles and types after this one's."""
         jaxpr = trace(function, [*self.arguments, *(type_ for _, type_ in more)])
         roles = *self.roles, *(role for role, _ in more)
-        return Formula(jaxpr, roles, (*destinations,), self.origin, self.seeds)
+        return Formula(jaxpr, roles, (*destinations,), self.origin, self.seeds, self.twins)
 
 
 def trace(function: Callable[..., Any], types: Sequence[Any]) -> Any:

@@ -33,9 +33,10 @@ class Near:
         shift: (d). Zeros, which stand for the shift of each pair's image.
         strides: (d). A shift times these is its image's number, and that of no shift is 0.
         own_images: (n): the number of the image of point i that is query i, unless all are 0.
-        nodes: Of the points' tree.
-        mutual: Whether queries and points lie at the same positions, so that the pair (i, j) counts
-            just if (j, i) does.
+        nodes: Of the points' tree, if the caller brought one.
+        has_free_nodes: Whether the program spends nothing on those.
+        mutual: Whether queries and points are one array, so that the pair (i, j) counts just if
+            (j, i) does.
     """
 
     queries: Array = field(metadata=_X)
@@ -47,6 +48,7 @@ class Near:
     lattice: Array = field(metadata=_SHARED)
     reaches: Array = field(metadata=_SEARCH)
     nodes: tuple[Array, ...] = field(metadata=_SEARCH)
+    has_free_nodes: bool = field(default=False, metadata=_STATIC)
     periodic: bool = field(default=False, metadata=_STATIC)
     mutual: bool = field(default=False, metadata=_STATIC)
 
@@ -61,15 +63,14 @@ class Near:
         return (self.shift * self.strides).sum()
 
     def mirrored(self) -> "Near":
-        """Of mutual pairs: (j, i) in the place of (i, j)."""
-        return dataclasses.replace(
-            self, queries=self.points, points=self.queries, shift=-self.shift
-        )
+        """The same search, as the points see it."""
+        swapped = {"queries": self.points, "points": self.queries, "lattice": -self.lattice}
+        return dataclasses.replace(self, nodes=(), **swapped)
 
     @property
-    def space(self) -> list[Array]:
+    def geometry(self) -> list[Array]:
         """The first operands of a search."""
-        return [self.queries, self.radius, self.lattice, self.reaches, *self.nodes]
+        return [self.queries, self.radius, self.lattice, self.reaches]
 
 
 @jax.tree_util.register_dataclass
@@ -98,7 +99,7 @@ class Pairs:
         fits = all(jax.export.is_symbolic_dim(size) or size < 2**31 for size in (n, m))
         indices = (jnp.arange(size, dtype=jnp.int32 if fits else int) for size in (n, m))
         x_indices, y_indices = (arguments.with_rank(a, rank + 1) for a in indices)
-        return Pairs(x_indices, y_indices, **fields)
+        return Pairs(x_indices, x_indices if n == m else y_indices, **fields)
 
     @property
     def rank(self) -> int:

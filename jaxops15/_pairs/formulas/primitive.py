@@ -12,7 +12,7 @@ from jax import Array
 from jaxops15._core import auto_axes, compat, lowering, mesh_axes, native
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Signature
-from jaxops15._jit.backends import BACKENDS
+from jaxops15._jit import backends
 from jaxops15._jit.builder import TooLarge, Unsupported
 from jaxops15._pairs.blocks import reduce as blocks
 from jaxops15._pairs.formulas import cost, derivatives, passes
@@ -65,7 +65,6 @@ class _ReductionKernel(Kernel):
         reduction, types = reduction_of(call), compat.operand_types(ctx)
         if compat.combiner_of(ctx, self.primitive):
             return lowering.lower_reference(self, ctx, *operands, call=call)
-        backend = None if compat.is_for_export(ctx) else BACKENDS.get(platform or "")
         with jax.enable_x64(call.needs_x64):
             plan = _plan(reduction, platform, ctx) if platform else []
 
@@ -73,7 +72,7 @@ class _ReductionKernel(Kernel):
             return self._per_shard(functools.partial(passes.reduce, reduction, plan), arrays, call)
 
         def by_blocks(*arrays: Array, call: Call = call, block_rank: int = 0) -> Any:
-            own = backend.platform if backend else platform
+            own = backends.kind_of(ctx, platform)
             run = functools.partial(blocks.reduce, reduction, platform=own, whole_axes=block_rank)
             return self._per_shard(run, arrays, call)
 
@@ -96,13 +95,15 @@ _kernel = functools.cache(_ReductionKernel)
 def _plan(reduction: Reduction, platform: str, ctx: Any) -> list[passes.Pass]:
     """The passes, compiled unless they are to run elsewhere. Empty if XLA is to do the work."""
     formula, types = reduction.formula, compat.operand_types(ctx)
-    backend = None if compat.is_for_export(ctx) else BACKENDS.get(platform)
-    kind, near = backend.platform if backend else platform, bool(reduction.pairs(types).near)
+    backend = backends.of_lowering(ctx, platform)
+    kind, near = backends.kind_of(ctx, platform) or platform, bool(reduction.pairs(types).near)
     is_empty = 0 in (*reduction.batch(types), *reduction.pairs(types).sizes.values())
     if is_empty or not (reduction.compiles and cost.may_suit_steps(formula, near)):
         return []
     try:
-        plan = passes.plan(reduction, platform, kind == "cuda", mesh_axes.is_split(types))
+        may_split = compat.automatic_devices(ctx) > 1
+        runner = passes.Runner(platform, kind == "cuda", mesh_axes.is_split(types), may_split)
+        plan = passes.plan(reduction, runner)
         programs = [p.code.translation.program for p in plan]
         if not cost.suits_steps(formula, near, programs, kind):
             return []

@@ -14,7 +14,7 @@ from jaxops15._pairs.formulas.functions import Function
 from jaxops15._pairs.formulas.pairs import Pairs
 from jaxops15._pairs.formulas.reduction import Arguments
 from jaxops15._pairs.formulas.results import REDUCTIONS, Reduce
-from jaxops15._pairs.formulas.sides import read_mask, read_side
+from jaxops15._pairs.formulas.sides import read_mask, read_side, twins_in, with_twins
 
 _NAME = "pair_reduce"
 
@@ -60,20 +60,24 @@ def pair_reduce(
            [-0.25,  0.  ]], dtype=float32)
     """
     arguments.require_choice(_NAME, "reduce", reduce, REDUCTIONS)
+    twins, one_mask = twins_in(x, y), where is query_where
     x, y = read_side(_NAME, "x", x), read_side(_NAME, "y", y)
     function, closure = functions.trace(_NAME, "f", f, *jax.tree.map(functions.row_of, (x, y)))
     x, y = jax.tree.leaves(x), jax.tree.leaves(y)
     where = read_mask(_NAME, "where", where, "y", y[0])
     query_where = read_mask(_NAME, "query_where", query_where, "x", x[0])
-    found = _reduce(function, reduce, bool(exclude_self), x, y, closure, where, query_where)
+    static = function, reduce, bool(exclude_self), twins, one_mask
+    found = _reduce(*static, x, y, closure, where, query_where)
     return jax.tree.unflatten(function.results, found)
 
 
-@jax.jit(static_argnums=(0, 1, 2))
+@jax.jit(static_argnums=(0, 1, 2, 3, 4))
 def _reduce(
     function: Function,
     reduce: str,
     exclude_self: bool,
+    twins: tuple[int | None, ...],
+    one_mask: bool,
     x: list,
     y: list,
     closure: list,
@@ -82,9 +86,10 @@ def _reduce(
 ) -> list[Array]:
     n, m = x[0].shape[0], y[0].shape[0]
     shapes.excluded(_NAME, exclude_self, n, m)
+    query_where = where if one_mask else query_where
     pairs = Pairs.of(n, m, x_mask=query_where, y_mask=where, exclude_self=exclude_self)
     x, y = functions.unrounded((x, y))
-    given = Arguments(x, y, shared=closure)
+    given = Arguments(x, with_twins(twins, x, y), shared=closure)
     return results.of(
         function, reduce, pairs, given, lambda _, of: function(of.shared, *of.x, *of.y)
     )

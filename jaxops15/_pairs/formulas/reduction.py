@@ -119,7 +119,7 @@ class Reduction:
         jaxpr = formulas.trace(of_pair, types)
         count = len(jaxpr.out_avals) - 2
         destinations = [destinations] * count if isinstance(destinations, Role) else destinations
-        formula = Formula(jaxpr, (*roles,), (*destinations,), origin)
+        formula = Formula(jaxpr, (*roles,), (*destinations,), origin, twins=_twins(operands, roles))
         summed = (frozenset[int](),) * count
         return Reduction(jax.tree.structure(pairs), formula, reducer, summed), operands
 
@@ -132,6 +132,13 @@ class Reduction:
 
     def pairs(self, operands: Sequence[Any]) -> Pairs:
         return jax.tree.unflatten(self.layout, operands[: self.layout.num_leaves])
+
+    @property
+    def is_mutual(self) -> bool:
+        """Whether (i, j) and (j, i) are both pairs, and have rows in common."""
+        if near := self.pairs(self.formula.arguments).near:
+            return near.mutual
+        return any(x >= self.layout.num_leaves for x, _ in self.formula.twins)
 
     def batch(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         rank = self.pairs(operands).rank
@@ -170,6 +177,14 @@ class Reduction:
         # A device's part of a sum can be added to the others'. A tree is of all the points.
         splittable = "nm" if self.reducer.name == "sum" and not pair.near else "n"
         return _signature(f"{','.join(operands)}->{','.join(results)}", splittable)
+
+
+def _twins(operands: Sequence[Array], roles: Sequence[Role]) -> tuple[tuple[int, int], ...]:
+    """No argument is in two of them."""
+    of_x, of_y = (
+        {id(a): i for i, a in enumerate(operands) if roles[i] is side} for side in (Role.X, Role.Y)
+    )
+    return tuple((x, of_y[key]) for key, x in of_x.items() if key in of_y)
 
 
 def reduction_of(call: Call) -> Reduction:

@@ -1,5 +1,6 @@
 """Reads what a function of pairs is given for each row: pytrees of arrays, and masks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,6 +22,17 @@ def read_mask(function: str, name: str, mask: Any, of: str, rows: Array) -> Any:
             "Mask other pairs inside f."
         )
     return mask
+
+
+def twins_in(x: Any, y: Any) -> tuple[int | None, ...]:
+    """For each leaf of y, a leaf of x that is the same array. `jit` would hide that."""
+    places = {id(a): i for i, a in enumerate(jax.tree.leaves(x))}
+    return tuple(places.get(id(a)) for a in jax.tree.leaves(y))
+
+
+def with_twins(twins: Sequence[int | None], x: list[Array], y: list[Array]) -> list[Array]:
+    """The leaves of y, of which those are once more the very leaves of x."""
+    return [a if twin is None else x[twin] for a, twin in zip(y, twins, strict=True)]
 
 
 def read_side(function: str, name: str, tree: Any) -> Any:

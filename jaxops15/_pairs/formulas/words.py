@@ -1,5 +1,6 @@
 """Runs a formula's native code: packs its operands into words, and unpacks its results."""
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -12,13 +13,14 @@ from jax import Array
 
 from jaxops15._core import compat, lowering, maps, native
 from jaxops15._core.bits import bitcast
-from jaxops15._core.kernel import Kernel
+from jaxops15._core.kernel import LoweredKernel
 from jaxops15._core.signature import Call, Fold, Result, Signature
-from jaxops15._jit.backends import BACKENDS
-from jaxops15._jit.translation import Translation
+from jaxops15._jit import backends
+from jaxops15._jit.translation import Place, Translation
 from jaxops15._pairs.formulas.formula import Role, is_real
-from jaxops15._pairs.formulas.pairs import Near
+from jaxops15._pairs.formulas.pairs import Near, Pairs
 from jaxops15._pairs.formulas.reduction import Reduction, State
+from jaxops15._pairs.tree import columns
 from jaxops15._pairs.tree import kernels as trees
 
 
@@ -28,6 +30,7 @@ class Code(NamedTuple):
     translation: Translation
     own: Role
     roles: Sequence[Role]
+    is_cuda: bool
 
 
 def inputs(own: Role) -> dict[Role, str]:
@@ -37,35 +40,54 @@ def inputs(own: Role) -> dict[Role, str]:
 
 
 def reduce(
-    code: Code, reduction: Reduction, values: Sequence[int], operands: Sequence[Array]
+    code: Code, reduction: Reduction, values: Sequence[int], pairs: Pairs, operands: Sequence[Array]
 ) -> list[State]:
     """The results of some values, each with its elements in one last dimension.
 
     They may have batch dimensions and rows that are still to be summed over.
     """
-    program, pairs = code.translation.program, reduction.pairs(operands)
+    program, places = code.translation.program, code.translation.places
     real = np.dtype(np.float64 if program.float64 else np.float32)
-    are_tables = code.translation.deposited
 
-    def summed_by_all(tables: bool) -> frozenset[int]:
-        axes = [reduction.summed[i] for i, t in zip(values, are_tables, strict=True) if t == tables]
-        return frozenset.intersection(*axes) if axes else frozenset()
+    def summed_by_all(*wanted: Place) -> tuple[int, ...]:
+        axes = [reduction.summed[i] for i, p in zip(values, places, strict=True) if p in wanted]
+        # Where there is nothing to keep, the result is as small as it can be.
+        common = frozenset.intersection(*axes) if axes else range(-pairs.rank, 0)
+        return tuple(sorted(common))
 
-    k, reals = getattr(reduction.reducer, "k", 1), max(program.sums[0], 1)
+    k, reals = getattr(reduction.reducer, "k", 1), max(program.for_own[0], 1)
     attributes = {"digest": program.digest, "steps": program.text, "k": k, "r": reals * k}
-    attributes["s"] = max(program.sums[1], 1) if program.reducer == "sum" else reals * k
-    given = _packed(code, reduction, operands, real)
+    attributes["s"] = max(program.for_own[1], 1) if program.reducer == "sum" else reals * k
+    given, by_columns = _packed(code, pairs, operands, real), False
     if pairs.near:
+        near = _seen_from(code.own, pairs.near, real)
+        points = columns.of_near(near, "cuda" if code.is_cuda else "cpu")
+        given += [*near.geometry, *points.operands]
+        if program.has_other_results:  # Each task must know which points it may reach.
+            given.append(trees.tree_of_all(near.queries)[1])
         attributes["z"] = reals * program.columns[-1]
-        given += _space(pairs.near, code.own, real)
-    if program.deposits:
-        attributes |= {"e": program.deposited, "table_axes": (*sorted(summed_by_all(True)),)}
+        if by_columns := points.columns is not None:
+            attributes["by_columns"] = True
+        if program.mutual:
+            attributes["diagonal"] = not pairs.exclude_self
     adds = program.reducer == "sum" and not pairs.near
-    axes = tuple(sorted(pairs.rank + i for i in summed_by_all(False))) if adds else ()
-    own = "n" if pairs.near else code.own.rows  # A search's queries are its n rows.
-    kernel = _kernel(program.reducer, own, bool(pairs.near), bool(program.deposits))
+    if shared := program.deposited + program.totals:
+        attributes |= {"e": shared, "table_axes": summed_by_all(Place.DEPOSITS, Place.TOTALS)}
+    if program.has_other_results:
+        attributes |= {"v": max(program.for_other[0], 1), "i": max(program.for_other[1], 1)}
+        attributes["other_axes"] = summed_by_all(Place.OTHER) * adds
+    axes = tuple(pairs.rank + i for i in summed_by_all(Place.OWN)) * adds
+    form = _Form(
+        program.reducer,
+        own="n" if pairs.near else code.own.rows,  # A search's queries are its n rows.
+        within=bool(pairs.near),
+        by_columns=by_columns,
+        has_shared=bool(shared),
+        has_other=program.has_other_results,
+        mutual=program.mutual,
+    )
     call = Call(real, sum_axes=axes, attributes=tuple(attributes.items()))
-    found = jax.tree.leaves(kernel(*given, call=call))
+    found = jax.tree.leaves(_kernel(form)(*given, call=call))
 
     if program.reducer == "store":
         if reduction.formula.destinations[values[0]] is Role.Y:
@@ -75,24 +97,29 @@ def reduce(
         shifts = found.pop().reshape(*found[0].shape, -1)
         strides = pairs.near.strides.astype(jnp.int32)[..., None, None, :]
         found += [(shifts * strides).sum(-1, jnp.int32)] * pairs.near.periodic
-    used, results = [0] * len(found), []
-    for i, is_table in zip(values, are_tables, strict=True):
-        value = reduction.formula.values[i]
+    return _unpacked(code.translation, [reduction.formula.values[i] for i in values], k, found)
+
+
+def _unpacked(
+    translation: Translation, values: Sequence[Any], k: int, found: Sequence[Array]
+) -> list[State]:
+    """A sum has the own rows' reals and integers, perhaps shared sums, and the other rows' two."""
+    program, results = translation.program, []
+    used = collections.Counter({(Place.TOTALS, 2): program.deposited})
+    for value, place in zip(values, translation.places, strict=True):
         sources = [*range(len(found))]
-        if program.reducer == "sum":  # The results are the reals, the integers and the tables.
-            sources = [2 if is_table else 0 if is_real(value) else 1]
-        for source in sources:
-            used[source] += value.size * k
-        ends = ((found[s], used[s] - value.size * k, used[s]) for s in sources)
+        if program.reducer == "sum":
+            first = {Place.OWN: 0, Place.OTHER: len(found) - 2}.get(place, 2)
+            sources = [first + (not is_real(value))]
+        used.update({(place, source): value.size * k for source in sources})
+        ends = ((found[s], used[place, s] - value.size * k, used[place, s]) for s in sources)
         results.append(tuple(jax.lax.slice_in_dim(*end, axis=-1) for end in ends))
     return results
 
 
-def _packed(
-    code: Code, reduction: Reduction, operands: Sequence[Array], real: np.dtype
-) -> list[Array]:
+def _packed(code: Code, pairs: Pairs, operands: Sequence[Array], real: np.dtype) -> list[Array]:
     """The own rows, the other rows, the parameters and the pairs."""
-    translation, pairs, names = code.translation, reduction.pairs(operands), inputs(code.own)
+    translation, names = code.translation, inputs(code.own)
     rank, word = pairs.rank, translation.constants.dtype
 
     def read(name: str, rows: Sequence[Any]) -> list[Array]:
@@ -133,70 +160,88 @@ def _packed(
     if planes := [stored[i] for i in translation.columns["pair"]]:
         planes = [(a.mT if code.own is Role.X else a).astype(real)[..., None, :, :] for a in planes]
         matrices = jnp.concatenate(jnp.broadcast_arrays(*planes), -3)
-    rows = [of_side(code.own), of_side(code.own.mirrored)]
+    rows = [own_rows := of_side(code.own)]
+    rows.append(own_rows if translation.program.mutual else of_side(code.own.mirrored))
     parameters = joined(shared, [])[..., None, :]
     # A batch that the code reads nothing of still counts, or repeats.
     seen = jnp.broadcast_shapes(*(a.shape[:rank] for a in (*rows, parameters, matrices)))
-    unread = [
-        n if size == 1 else 1 for n, size in zip(reduction.batch(operands), seen, strict=True)
-    ]
+    whole = jnp.broadcast_shapes(*(a.shape[:rank] for a in operands))
+    unread = [n if size == 1 else 1 for n, size in zip(whole, seen, strict=True)]
     batch = jnp.broadcast_shapes(parameters.shape[:rank], (*unread,))
     return [*rows, jnp.broadcast_to(parameters, (*batch, *parameters.shape[rank:])), matrices]
 
 
-def _space(near: Near, own: Role, real: np.dtype) -> list[Array]:
-    """The own rows are the queries. For those of y, all is seen from the other side."""
-    space = near.space
-    if own is Role.Y:
-        nodes = trees.tree_of_all(near.queries)
-        space = [near.points, near.radius, -near.lattice, near.reaches, *nodes]
-    return [a.astype(real) if is_real(a) else a for a in space]
+def _seen_from(own: Role, near: Near, real: np.dtype) -> Near:
+    """The own rows are the queries."""
+    near = near if own is Role.X else near.mirrored()
+    return jax.tree.map(lambda a: a.astype(real) if is_real(a) else a, near)
+
+
+class _Form(NamedTuple):
+    """Which operands and results a call has."""
+
+    reducer: str
+    own: str
+    within: bool
+    by_columns: bool
+    has_shared: bool
+    has_other: bool
+    mutual: bool
 
 
 class _WordsSignature(Signature):
-    def __init__(self, reducer: str, own: str, within: bool, deposits: bool) -> None:
-        other = "m" if own == "n" else "n"
-        results = other + own if reducer == "store" else f"{own}r,{own}s"
-        results += ",nz" * (within and reducer == "smallest") + ",e" * deposits
-        adds = reducer in ("sum", "store") and not within
+    def __init__(self, form: _Form) -> None:
+        own, other = form.own, "m" if form.own == "n" else "n"
+        operands = f"{own}a,{other}b,up,q{other}{own}"
+        if form.within:
+            operands += f",{trees.SPACE}" + ",w" * form.by_columns + ",n" * form.has_other
+        has_shifts = form.within and form.reducer == "smallest"
+        results = other + own if form.reducer == "store" else f"{own}r,{own}s"
+        results += ",nz" * has_shifts + ",e" * form.has_shared + ",mv,mi" * form.has_other
+        adds = form.reducer in ("sum", "store") and not form.within
+        folds = not (form.has_shared or form.has_other or form.mutual)
         super().__init__(
-            f"{own}a,{other}b,up,q{other}{own}{f',{trees.SPACE}' * within}->{results}",
+            f"{operands}->{results}",
             splittable="nm" if adds else "n",
-            folds=[] if deposits else [Fold(own, 0), Fold(other, 1)][: 1 + adds],
-            int32=() if deposits else (2,),
+            folds=[Fold(own, 0), Fold(other, 1)][: 1 + adds] * folds,
+            int32=(2,) * has_shifts,
         )
-        self._reducer = reducer
+        self._form = form
 
     def result_types(self, operands: Sequence[Any], call: Call) -> list[Result]:
+        form, attributes = self._form, dict(call.attributes)
         results = super().result_types(operands, call)
+        whole = super().result_types(operands, call.but(sum_axes=()))
+
+        def summed(i: int, axes: Sequence[int]) -> Result:
+            rank = self.batch_rank(operands)
+            shape = (1 if k - rank in axes else n for k, n in enumerate(whole[i].shape))
+            return whole[i]._replace(shape=(*shape,))
+
         integer = np.dtype(f"int{8 * call.dtype.itemsize}")
-        second = {"sum": integer, "smallest": call.index_dtype}.get(self._reducer, call.dtype)
+        second = {"sum": integer, "smallest": call.index_dtype}.get(form.reducer, call.dtype)
         results[1:2] = [result._replace(dtype=second) for result in results[1:2]]
-        if (summed := dict(call.attributes).get("table_axes")) is not None:
-            *batch, size = super().result_types(operands, call.but(sum_axes=()))[2].shape
-            kept = (1 if i in summed else n for i, n in enumerate(batch, -len(batch)))
-            results[2] = results[2]._replace(shape=(*kept, size))
+        if form.has_shared:
+            results[2] = summed(2, attributes["table_axes"])
+        if form.has_other:
+            reals, integers = (summed(i, attributes["other_axes"]) for i in (-2, -1))
+            results[-2:] = reals, integers._replace(dtype=integer)
         return results
 
 
-class _WordsKernel(Kernel):
+class _WordsKernel(LoweredKernel):
     """Exists only while its formula is lowered, and only for a platform that can run it."""
 
-    def __init__(self, reducer: str, own: str, within: bool, deposits: bool) -> None:
-        signature = _WordsSignature(reducer, own, within, deposits)
-        super().__init__(native.FORMULA, signature, _no_reference)
+    def __init__(self, form: _Form) -> None:
+        super().__init__(native.FORMULA, _WordsSignature(form))
         for platform in ("cpu", "cuda"):
             compat.set_lowering(self.primitive, functools.partial(self._lower, platform), platform)
 
     def _lower(self, platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
-        backend = None if compat.is_for_export(ctx) else BACKENDS.get(platform)
+        backend = backends.of_lowering(ctx, platform)
         target = (backend.target if backend else native.target)(native.FORMULA)
-        scratch = (lambda *_: 0) if (backend.platform if backend else platform) == "cuda" else None
+        scratch = (lambda *_: 0) if backends.kind_of(ctx, platform) == "cuda" else None
         return lowering.lower_native(self, target, scratch, ctx, *operands, **params)
-
-
-def _no_reference(*_: Array, **__: Any) -> Any:
-    raise AssertionError("a formula's words were lowered for a platform without native code")
 
 
 _kernel = functools.cache(_WordsKernel)

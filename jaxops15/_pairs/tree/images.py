@@ -1,11 +1,13 @@
 """The periodic images of a search, as plain JAX goes through them."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from jaxops15._core import autodiff
 
 _T = TypeVar("_T")
 
@@ -69,7 +71,14 @@ def following(number: Array, last: Array, reaches: Array, basis: Array) -> Array
 
 
 def displacement(query: Array, point: Array, shift: Array, lattice: Array) -> Array:
-    """To an image of a point (..., d), rounded as in src/ops/space/probe.h."""
-    offset = sum(shift[c].astype(lattice.dtype) * lattice[c] for c in range(len(lattice)))
-    ahead = jnp.where(offset > 0, offset, 0)
-    return (point + (offset - ahead)) - (query - ahead)
+    """To an image of a point (..., d), rounded as in src/ops/space/probe.h.
+
+    The opposite pair takes the same steps but for the last, so that compiled code can share them.
+    """
+
+    def offset(shift: Array) -> Any:
+        return sum(shift[c].astype(lattice.dtype) * lattice[c] for c in range(len(lattice)))
+
+    ahead, behind = (jnp.where(a > 0, a, 0) for a in (offset(shift), offset(-shift)))
+    rounded = (point - behind) - (query - ahead)
+    return autodiff.with_derivatives(rounded, point - query + offset(shift))

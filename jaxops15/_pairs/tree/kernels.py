@@ -24,9 +24,12 @@ tree = Kernel(
 )
 
 
+def all_present(points: Array) -> Array:
+    return jnp.ones((*(1,) * (points.ndim - 2), points.shape[-2]), bool)
+
+
 def tree_of_all(points: Array) -> list[Array]:
-    present = jnp.ones((*(1,) * (points.ndim - 2), points.shape[-2]), bool)
-    return tree(points, present, call=Call(points.dtype))
+    return tree(points, all_present(points), call=Call(points.dtype))
 
 
 # From a lattice. On a CPU, the reference would take as long to compile as the rest of a search.

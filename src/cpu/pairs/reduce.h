@@ -5,8 +5,7 @@
 //   reducer.add(chunk, values)                      keeps what it needs of them, in any order
 //   reducer.merge(other)                            takes in what another part has kept
 //
-// `shares` cuts the work into tasks, and a task makes a formula and a reducer for each of its
-// shares.
+// `shares` cuts the work into tasks, each of which makes a formula and a reducer for its share.
 #pragma once
 
 #include <memory>
@@ -18,22 +17,21 @@
 namespace jaxops::cpu {
 
 // `cost` is in instructions per vector of pairs. finish(share, reducer) stores the results.
-template <class Tasks, class Traversal, class MakeFormula, class MakeReducer, class Finish>
-Job reduce(const Tasks& shares, double cost, Traversal traversal, MakeFormula make_formula,
+template <class Traversal, class MakeFormula, class MakeReducer, class Finish>
+Job reduce(const Shares& shares, double cost, Traversal traversal, MakeFormula make_formula,
            MakeReducer make_reducer, Finish finish) {
   using Reducer = decltype(make_reducer(Share{}));
   const int64_t parts = shares.parts, tasks = shares.tasks();
   const auto kept = std::make_shared<std::vector<std::optional<Reducer>>>(parts > 1 ? tasks : 0);
 
   const auto run = [=](int64_t task) {
-    shares.for_each(task, [&](const auto& share) {
-      auto formula = make_formula(share);
-      Reducer reducer = make_reducer(share);
-      traversal.visit(shares, share, reducer,
-                      [&](const Chunk& chunk) { reducer.add(chunk, formula.fill(chunk)); });
-      if (parts == 1) return finish(share, reducer);
-      (*kept)[task].emplace(std::move(reducer));
-    });
+    const Share share = shares[task];
+    auto formula = make_formula(share);
+    Reducer reducer = make_reducer(share);
+    traversal.visit(shares, share, reducer,
+                    [&](const Chunk& chunk) { reducer.add(chunk, formula.fill(chunk)); });
+    if (parts == 1) return finish(share, reducer);
+    (*kept)[task].emplace(std::move(reducer));
   };
   Job job{{tasks, shares.vectors_of_pairs() * cost + 2000.0 * tasks, run}};
   if (parts == 1) return job;
@@ -41,7 +39,7 @@ Job reduce(const Tasks& shares, double cost, Traversal traversal, MakeFormula ma
   const auto merge = [=](int64_t group) {
     std::optional<Reducer>* reducers = &(*kept)[group * parts];
     for (int64_t part = 1; part < parts; ++part) reducers[0]->merge(*reducers[part]);
-    shares.for_each(group * parts, [&](const Share& share) { finish(share, *reducers[0]); });
+    finish(shares[group * parts], *reducers[0]);
   };
   job.push_back({tasks / parts, 2000.0 * tasks, merge});
   return job;

@@ -20,11 +20,6 @@ struct Share {
   int64_t row;       // The first one's number among those of all batches, and so in the result.
   int64_t begin, end;
   int64_t task = 0;
-  // In a tree, the own rows are not those from `first` on, and `row` is their batch's first.
-  const int* indices = nullptr;
-  const Images* images = nullptr;
-
-  int64_t result_row(int r) const { return row + (indices ? indices[r] : r); }
 };
 
 // Some other rows against some of a share's lanes, in one of the batches that the result sums over.
@@ -35,12 +30,6 @@ struct Chunk {
   int lane, width;
   bool again;                     // Whether the chunk before had the same batch and lanes.
   const int64_t* rows = nullptr;  // Their indices, unless they are those from `first` on.
-  // Within a radius: the other rows, the lanes that each is near, and the code of their image.
-  struct {
-    const int32_t* indices;
-    const uint32_t* lanes;
-    int image;
-  } near{};
 
   int64_t index(int j) const { return rows ? rows[j] : first + j; }
 };
@@ -100,7 +89,6 @@ struct Shares {
             chunks * (part + 1) / parts,
             task};
   }
-  void for_each(int64_t task, auto visit) const { visit((*this)[task]); }
 };
 
 }  // namespace jaxops::cpu

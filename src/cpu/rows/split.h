@@ -1,6 +1,7 @@
 // Quicksort's step: it moves a vector of keys to the two sides of a pivot.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 
@@ -55,6 +56,33 @@ JAXOPS_INLINE Vec<K> without_lanes(Vec<K> keys, unsigned bits) {
   Vec<K> ordered;
   for (int i = 0; i < kLanes<K>; ++i) ordered[i] = keys[kSetLanesLast<kLanes<K>, 1>[bits][i]];
   return ordered;
+#endif
+}
+
+// Likewise, those whose bits are set.
+template <class K>
+JAXOPS_INLINE Vec<K> only_lanes(Vec<K> keys, unsigned bits) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(K) == 4)
+    return Vec<K>(_mm512_mask_compress_epi32(__m512i(keys), bits, __m512i(keys)));
+#endif
+  return without_lanes<K>(keys, bits ^ ((1u << kLanes<K>)-1));
+}
+
+// A bit for each of the first `count` lanes. That may be more than there are, but not negative.
+JAXOPS_INLINE uint32_t first_bits(int count) { return (1u << std::min(count, 16)) - 1; }
+
+// Those of them in which a is at most b.
+template <class V>
+JAXOPS_INLINE uint32_t bits_at_most(V a, V b, int count) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof a[0] == 4) {
+    return _mm512_mask_cmp_ps_mask(first_bits(count), a, b, _CMP_LE_OQ);
+  } else {
+    return _mm512_mask_cmp_pd_mask(first_bits(count), a, b, _CMP_LE_OQ);
+  }
+#else
+  return bits_of(a <= b) & first_bits(count);
 #endif
 }
 

@@ -107,9 +107,7 @@ class TreeBuilder<T>::Set {
     Pack<Keys, 2> range{last, last};
     for (int i = 0; i + kStep < count; i += kStep)
       range = {min(range[0], load(keys + i)), max(range[1], load(keys + i))};
-    return merge_lanes<Key>(range, [](auto& into, auto other) {
-      into = {min(into[0], other[0]), max(into[1], other[1])};
-    });
+    return range_of_lanes<Key>(range);
   }
 
   void split(int begin, int middle, int end, int axis) const {
@@ -210,6 +208,12 @@ template class TreeBuilder<float>;
 template class TreeBuilder<double>;
 
 Job plan(const TreeProblem& problem) {
+  bool is_needed = !problem.columns;
+  for (int64_t set = 0; !is_needed && set < volume(problem.batches); ++set) {
+    const int32_t* words = Batch{}.moved(problem.batches, set).start<int32_t>(problem.columns);
+    is_needed = !words[offsetof(ColumnGrid, serves) / sizeof *words];
+  }
+  if (!is_needed) return {{1, 0, [](int64_t) {}}};
   const TreeArrays& tree = problem.tree;
   request_huge_pages(tree.boxes.first, problem.result_size / 2);
   request_huge_pages(tree.order.first, problem.result_size / problem.d);

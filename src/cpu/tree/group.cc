@@ -1,22 +1,8 @@
 #include "cpu/tree/group.h"
 
 #include "cpu/plan.h"
-#include "ops/space/cursor.h"
 
 namespace jaxops::cpu {
-namespace {
-
-template <class T>
-Tree<T> tree_of(const Batch& batch, const Space& space, int m) {
-  return {batch.start<T>(space.tree.rows),
-          batch.start<int32_t>(space.tree.order),
-          batch.start<T>(space.tree.boxes),
-          batch.start<int32_t>(space.tree.firsts),
-          m,
-          space.d};
-}
-
-}  // namespace
 
 template <class T>
 Groups<T>::Groups(const PairProblem& problem, const Space& space, Norm norm)
@@ -26,9 +12,31 @@ Groups<T>::Groups(const PairProblem& problem, const Space& space, Norm norm)
       m_(problem.m),
       measure_(Measure<T>::of(problem.metric)),
       ruler_{norm, measure_->trust.least_sum} {
-  if (space.order || queries_are_points()) return;
+  if (n_ == 0 || space.order || space.mutual || (!space.columns && queries_are_points())) return;
   builder_ = std::make_shared<TreeBuilder<T>>(partition(batches_, space.queries.slot).kept,
                                               space.queries, Operand{}, n_, space.d);
+}
+
+template <class T>
+Tree<T> Groups<T>::tree(const Batch& batch) const {
+  return {batch.start<T>(space_.tree.rows),
+          batch.start<int32_t>(space_.tree.order),
+          batch.start<T>(space_.tree.boxes),
+          batch.start<int32_t>(space_.tree.firsts),
+          m_,
+          space_.d};
+}
+
+template <class T>
+Images Groups<T>::images(const Batch& batch) const {
+  return {space_.d, [&](int c) { return batch.start<int32_t>(space_.reaches)[c]; }};
+}
+
+template <class T>
+auto Groups<T>::order(const Batch& batch) const -> Order {
+  if (builder_) return {nullptr, builder_->order(batch), n_};
+  const bool is_given = space_.order && !space_.mutual;
+  return {batch.start<int32_t>(is_given ? space_.order : space_.tree.order), nullptr, n_};
 }
 
 // Any order is right, so a sample will do.
@@ -36,7 +44,7 @@ template <class T>
 bool Groups<T>::queries_are_points() const {
   constexpr int kSamples = 16;
   if (n_ != m_) return false;
-  const Tree<T> tree = tree_of<T>({}, space_, m_);
+  const Tree<T> tree = this->tree({});
   const T* queries = Batch{}.start<T>(space_.queries);
   for (int64_t s = 0; s < kSamples; ++s) {
     const int64_t place = s * m_ / kSamples, index = tree.unmasked(tree.order[place]);
@@ -44,17 +52,6 @@ bool Groups<T>::queries_are_points() const {
     if (coordinate == coordinate && coordinate != queries[index * tree.d]) return false;
   }
   return true;
-}
-
-template <class T>
-void Groups<T>::for_each(int64_t begin, int64_t end, const Visit& visit) const {
-  while (begin < end) {
-    Group<T> group(*this, begin / n_);
-    const int64_t origin = group.batch_number * n_, last = std::min<int64_t>(end - origin, n_);
-    for (int64_t i = begin - origin; i < last; i += kLanes<T>)
-      group.point_at(i, last), visit(group);
-    begin = origin + last;
-  }
 }
 
 // Tasks are many, since the density of points decides how long each takes.
@@ -66,8 +63,9 @@ int64_t Groups<T>::task_rows() const {
 template <class T>
 void Groups<T>::for_task(int64_t task, const Visit& visit) const {
   const int64_t rows = task_rows(), per_batch = ceil_div(n_, rows);
-  const int64_t origin = task / per_batch * n_, first = task % per_batch * rows;
-  for_each(origin + first, origin + std::min<int64_t>(first + rows, n_), visit);
+  const int64_t first = task % per_batch * rows, end = std::min<int64_t>(first + rows, n_);
+  Group<T> group(*this, task / per_batch);
+  for (int64_t i = first; i < end; i += kLanes<T>) group.point_at(i, end), visit(group);
 }
 
 template <class T>
@@ -77,13 +75,10 @@ double Groups<T>::vectors_of_pairs() const {
 
 template <class T>
 Group<T>::Group(const Groups<T>& groups, int64_t number)
-    : batch(Batch{}.moved(groups.batches_, number)),
-      batch_number(number),
-      images(groups.space_.d,
-             [&](int c) { return batch.start<int32_t>(groups.space_.reaches)[c]; }),
-      numbers(images, batch.start<int32_t>(groups.space_.basis), groups.space_.d),
+    : batch(groups.batch(number)),
+      images(groups.images(batch)),
       groups_(groups),
-      tree_(tree_of<T>(batch, groups.space_, groups.m_)),
+      tree_(groups.tree(batch)),
       probe_{groups.ruler_, tree_.d, {}, {}} {
   constexpr int kMostListed = 1 << 12;
   if (images.centre() > kMostListed || groups.n_ <= kLanes<T>) return;
@@ -93,14 +88,10 @@ Group<T>::Group(const Groups<T>& groups, int64_t number)
 template <class T>
 void Group<T>::point_at(int begin, int end) {
   first = begin, count = std::min(kLanes<T>, end - begin);
-  const auto* order = groups_.builder_ ? groups_.builder_->order(batch) : nullptr;
-  const int32_t* given = batch.start<int32_t>(groups_.space_.order);
+  const auto order = groups_.order(batch);
   const Strided<T> rows = batch[groups_.space_.queries].template as<T>();
   for (int lane = 0; lane < kLanes<T>; ++lane) {
-    const int place = first + std::min(lane, count - 1);
-    queries[lane] = given   ? query_of(given[place], groups_.n_)
-                    : order ? order[place]
-                            : tree_.unmasked(tree_.order[place]);
+    queries[lane] = order[first + std::min(lane, count - 1)];
     for (int c = 0; c < tree_.d; ++c) unmoved_[c][lane] = rows[queries[lane]][c];
   }
 }
@@ -109,9 +100,7 @@ template <class T>
 void Group<T>::find_nearest(int64_t k, const Take& take) {
   T extent = 0;
   for (int c = 0; c < tree_.d; ++c) {
-    const Pack<T, 2> range =
-        merge_lanes<T>(Pack<V, 2>{unmoved_[c], unmoved_[c]},
-                       [](auto& a, auto b) { a = {min(a[0], b[0]), max(a[1], b[1])}; });
+    const Pack<T, 2> range = range_of_lanes<T>({unmoved_[c], unmoved_[c]});
     extent = max(range[1] - range[0], extent);
   }
   const Herd<T> herd{extent, int(std::min<int64_t>(16 + k / 2, kNoIndex))};
@@ -126,12 +115,12 @@ auto Group<T>::keys_of_strays() -> std::optional<Keys> {
 }
 
 template <class T>
-void Group<T>::find_within(const Take& take, uint32_t wanted) {
+void Group<T>::find_within(const Take& take) {
   const T radius = *batch.start<T>(groups_.space_.radius);
   if (!(radius >= 0)) return;
   lower_bar(Keys{} + Candidate<T>::at(radius, 0).key, Keys{} + kNoIndex);
   probe_.queries = unmoved_;
-  walk(((1u << count) - 1) & wanted & ~bits_of(probe_.has_nan()), nullptr, take);
+  walk(((1u << count) - 1) & ~bits_of(probe_.has_nan()), nullptr, take);
 }
 
 template <class T>
@@ -151,6 +140,7 @@ void Group<T>::walk(uint32_t lanes, const Herd<T>* herd, const Take& take) {
   const uint32_t strays = bits_of(Bounds<Backend, Probe<Backend>>{probe_}.is_stray());
   const uint32_t in_other_images = herd ? lanes & ~strays : lanes;
   const auto visit = [&](const Image& image) {
+    if (meets_once && image.code > images.centre()) return;
     const uint32_t wanted = image.code == images.centre() ? lanes : in_other_images;
     Probe<Backend, kAxes, true, kNorm> probe{probe_.ruler, kAxes ? kAxes : tree_.d, {}, {}};
     probe.move(unmoved_, [&](int c) { return image.offset[c]; });
@@ -178,8 +168,10 @@ void Group<T>::walk_image(uint32_t wanted, const Herd<T>* herd, const Take& take
   Tree<T> tree = tree_;
   tree.d = probe.d;
   int found = 0;
+  const int floor = meets_once && hits_.code == images.centre() ? first : 0;
   const auto flush = [&] { hits_.count = std::exchange(found, 0), hand_over(!herd, take); };
   TreeWalk(tree, probe, bar_, herd).run(wanted, [&](int first, int end, uint32_t lanes) {
+    if (end <= floor) return;
     // All are measured before any is stored, since a store's place depends on those before it.
     V states[kLeafRows];
     const T* rows = tree.rows + int64_t{first} * probe.d;
@@ -223,18 +215,17 @@ void Group<T>::hand_over(bool within, const Take& take) {
 }
 
 template <class T>
-auto Group<T>::repaired(V distances, V states, int place) const -> V {
-  const T* row = tree_.rows + int64_t{place} * tree_.d;
-  if (!any((probe_.widest_to_row(row) != 0) & (states == 0)) &&
-      !any((states != 0) & groups_.measure_->trust.doubts(Pack<V, 1>{states}))) {
+auto Groups<T>::repaired(const Probe<VectorBackend<T>>& probe, V distances, V states,
+                         const T* row) const -> V {
+  if (!any((probe.widest_to_row(row) != 0) & (states == 0)) &&
+      !any((states != 0) & measure_->trust.doubts(Pack<V, 1>{states}))) {
     return distances;
   }
   T moved[kMostAxes], sums[kLanes<T>], found[kLanes<T>];
-  for (int c = 0; c < tree_.d; ++c) moved[c] = row[c] + probe_.back[c];
+  for (int c = 0; c < probe.d; ++c) moved[c] = row[c] + probe.back[c];
   store(sums, states), store(found, distances);
-  const T* queries = reinterpret_cast<const T*>(&probe_.queries);
-  groups_.measure_->repair({{moved, 0}, queries, nullptr, tree_.d, {sums, 0}, 0}, kLanes<T>, true,
-                           found);
+  const T* queries = reinterpret_cast<const T*>(&probe.queries);
+  measure_->repair({{moved, 0}, queries, nullptr, probe.d, {sums, 0}, 0}, kLanes<T>, true, found);
   return load(found);
 }
 

@@ -7,7 +7,7 @@
 #include "cpu/pairs/formulas/measure.h"
 #include "cpu/pairs/shares.h"
 #include "cpu/tree/builder.h"
-#include "cpu/tree/image_numbers.h"
+#include "ops/space/cursor.h"
 #include "ops/space/walk.h"
 
 namespace jaxops::cpu {
@@ -38,8 +38,7 @@ struct Hits {
   int32_t places[kMost], indices[kMost];  // In the tree, and among the points.
 
   // It orders the images of all points, by index and then by shift.
-  int64_t label(int h) const { return label(h, code); }
-  int64_t label(int h, int image) const { return int64_t{indices[h]} << 32 | image; }
+  int64_t label(int h) const { return int64_t{indices[h]} << 32 | code; }
 };
 
 template <class T>
@@ -54,14 +53,44 @@ class Groups {
   // These put the queries in order, and must come first.
   Job stages() const { return builder_ ? builder_->stages() : Job{}; }
 
-  // Calls visit(group) for the queries at some places in that order, counted through all batches.
+  // Calls visit(group) for the queries of one of the tasks that have all of them.
   using Visit = std::function<void(Group<T>&)>;
-  void for_each(int64_t begin, int64_t end, const Visit& visit) const;
-
-  // The same for one of the tasks that have all of them.
   int64_t tasks() const { return volume(batches_) * ceil_div(n_, task_rows()); }
   void for_task(int64_t task, const Visit& visit) const;
   double vectors_of_pairs() const;  // A guess.
+
+  // The index of the query at each place of one batch. It is not for mutual columns.
+  struct Order {
+    const int32_t* given;
+    const typename Format<T>::Signed* built;
+    int n;
+
+    JAXOPS_INLINE int operator[](int place) const {
+      return given ? query_of(given[place], n) : built[place];
+    }
+  };
+  Order order(const Batch& batch) const;
+
+  // The distances of some states, and the lanes in which those may have left the range.
+  using V = Vec<T>;
+  JAXOPS_INLINE V plain_distances(V states) const {
+    return ruler_.norm == Norm::kEuclidean ? sqrt(states) : states;
+  }
+  JAXOPS_INLINE uint32_t doubts(V states) const {
+    return ruler_.squares() ? bits_of((states < ruler_.least_state) | (states == infinity<V>()))
+                            : 0;
+  }
+  // Then these are the distances, from a probe's queries to a row.
+  V repaired(const Probe<VectorBackend<T>>& probe, V distances, V states, const T* row) const;
+
+  const Ruler<T>& ruler() const { return ruler_; }
+  const Space& space() const { return space_; }
+  int queries() const { return n_; }
+  int points() const { return m_; }
+  int64_t batch_count() const { return volume(batches_); }
+  Batch batch(int64_t number) const { return Batch{}.moved(batches_, number); }
+  Tree<T> tree(const Batch& batch) const;
+  Images images(const Batch& batch) const;
 
  private:
   friend Group<T>;
@@ -88,32 +117,30 @@ class Group {
 
   Group(const Groups<T>& groups, int64_t batch_number);
   void point_at(int begin, int end);
-  int64_t place() const { return batch_number * groups_.n_ + first; }
 
   // Gives `take` the points that may beat the bar, a leaf at a time, so that it can lower the bar.
   void find_nearest(int64_t k, const Take& take);
   // If all the queries are stray: for each, the key that none of its distances is below.
   std::optional<Keys> keys_of_strays();
-  // Gives it exactly the pairs within the radius, among the lanes in `wanted`.
-  void find_within(const Take& take, uint32_t wanted = ~0u);
+  // Gives it exactly the pairs within the radius.
+  void find_within(const Take& take);
 
   void lower_bar(Keys keys, Keys indices) { bar_.set(groups_.ruler_, keys, indices); }
 
   // The distances of a hit's lanes, with the bits that measuring all pairs would give.
   JAXOPS_INLINE V distances(const Hits<T>& hits, int h) const {
-    const Ruler<T>& ruler = groups_.ruler_;
-    const V states = hits.states[h], found = ruler.norm == Norm::kEuclidean ? sqrt(states) : states;
-    const uint32_t doubted =
-        bits_of((states < ruler.least_state) | (states == infinity<V>())) & hits.lanes[h];
-    return doubted && ruler.squares() ? repaired(found, states, hits.places[h]) : found;
+    const V states = hits.states[h], found = groups_.plain_distances(states);
+    if (!(groups_.doubts(states) & hits.lanes[h])) return found;
+    return groups_.repaired(probe_, found, states, tree_.rows + int64_t{hits.places[h]} * tree_.d);
   }
 
   const Batch batch;
-  const int64_t batch_number;
   const Images images;
-  ImageNumbers numbers;
   int first, count;        // Its place in its batch, and the lanes that have a query.
   int queries[kLanes<T>];  // Their indices.
+  // If the queries are the points: whether to skip what the other end of a pair finds too. That is
+  // the images after the unshifted one, and in that one the leaves before the queries'.
+  bool meets_once = false;
 
  private:
   struct Image {
@@ -128,7 +155,6 @@ class Group {
   void walk(uint32_t lanes, const Herd<T>* herd, const Take& take);
   void walk(uint32_t lanes, const Herd<T>* herd, const Take& take);
   void hand_over(bool within, const Take& take);
-  V repaired(V distances, V states, int place) const;
 
   const Groups<T>& groups_;
   const Tree<T> tree_;

@@ -17,7 +17,7 @@ void run(const FormulaProblem& problem, const Device& device, Scratch) {
                     Kernel{{start(problem.x), start(problem.y), start(problem.parameters),
                             start(problem.pairs)},
                            start(problem.result),
-                           problem.second,
+                           problem.second.first,
                            problem.n,
                            problem.m,
                            problem.k,

@@ -14,7 +14,7 @@ void run_within_radius(const FormulaProblem& problem, const Device& device) {
                     Kernel{SpaceArrays<T>::of(problem, *problem.space, Norm::kEuclidean),
                            {start(problem.x), start(problem.y), start(problem.parameters)},
                            start(problem.result),
-                           problem.second,
+                           problem.second.first,
                            static_cast<int32_t*>(problem.shifts.data),
                            threads,
                            problem.n,

@@ -23,9 +23,10 @@ class Images {
       while ((2 * reaches_[c]) >> (bits - places_[c])) ++bits;
       centre_ |= reaches_[c] << places_[c];
     }
-    exist_ = count > 0;
+    count_ = count;
   }
 
+  JAXOPS_INLINE int count() const { return count_; }
   // The code of the image without a shift.
   JAXOPS_INLINE int centre() const { return centre_; }
   JAXOPS_INLINE int shift(int code, int c) const {
@@ -44,7 +45,7 @@ class Images {
 
   // Calls visit(code) for each, in ascending order, or else with the centre ahead of the others.
   JAXOPS_INLINE void for_each(bool centre_first, auto visit) const {
-    for (int turn = centre_first ? -1 : 0; exist_ && turn <= 2 * centre_; turn = after(turn)) {
+    for (int turn = centre_first ? -1 : 0; count_ && turn <= 2 * centre_; turn = after(turn)) {
       if (turn != centre_ || !centre_first) visit(turn < 0 ? centre_ : turn);
     }
   }
@@ -60,8 +61,7 @@ class Images {
     return kNoIndex;
   }
 
-  int reaches_[kMostAxes], places_[kMostAxes], centre_ = 0;
-  bool exist_;
+  int reaches_[kMostAxes], places_[kMostAxes], centre_ = 0, count_;
 };
 
 }  // namespace jaxops

@@ -1,10 +1,12 @@
-// What the CPU's loop hands to a user's formula, which is compiled while the program runs.
+// What the CPU's loops hand to a user's formula, which is compiled while the program runs.
 #pragma once
 
+#include "cpu/vector_types.h"
 #include "ops/reducers/sum.h"
 
 namespace jaxops::cpu {
 
+// Of all pairs.
 template <class T>
 struct CompiledChunk {
   int count, width, rows;  // Own rows, those rounded up to whole vectors, and other rows.
@@ -16,17 +18,25 @@ struct CompiledChunk {
   T* scratch;
   // The sums over the rows as [value][width], or else all the values as [value][row][width].
   T* out;
+  Vec<T>* other_sums;  // [row][value], to which it adds.
   Sum<T>* deposits;
-
-  // Within a radius, there is one vector of own rows, and the other rows are of one image.
-  struct {
-    const int32_t* indices;  // Of those rows.
-    const uint32_t* lanes;   // For each, a bit for each own row that it is near.
-    const T* shift;
-  } within;
+  T weight;  // Of the deposits.
 };
 
+// Within a radius: some vectors of pairs of one image, with a lane for each pair.
 template <class T>
-using CompiledEntry = void (*)(const CompiledChunk<T>& chunk);
+struct CompiledBlock {
+  int vectors;
+  const Vec<T>*own, *other;  // [vector][column], with the columns filled up to whole 16 bytes.
+  const Vec<T>* present;     // [vector]: all bits are set in the lanes that have a pair.
+  const T *parameters, *shift;
+  Vec<T>* scratch;
+  Vec<T>* out;  // [vector][value]
+};
+
+// Calls a formula's entry with the one of those that it takes.
+JAXOPS_INLINE void call_compiled(const void* entry, const auto& work) {
+  reinterpret_cast<void (*)(const void*)>(const_cast<void*>(entry))(&work);
+}
 
 }  // namespace jaxops::cpu

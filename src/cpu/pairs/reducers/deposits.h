@@ -1,7 +1,7 @@
 // Sums that any pair may add to, such as a table's gradient.
 //
-// Runs of tasks take turns on one thread, and each run has a copy of the sums. The copies are added
-// in order, so the bits do not depend on the number of threads.
+// Each run of tasks has a copy of the sums, at which they must take turns. The copies are added in
+// order, so the bits do not depend on the number of threads.
 #pragma once
 
 #include <algorithm>
@@ -17,6 +17,8 @@ class Deposits {
   // A further copy needs this many instructions of work per sum, to outweigh paging it in.
   static constexpr double kCostOfSum = 256;
   static constexpr int64_t kMostBytes = 1 << 24;
+  // Within so many sums in all, each task may have a copy, and need wait for no other.
+  static constexpr int64_t kFewSums = 1 << 16;
 
  public:
   // For a stage of so many tasks and instructions.
@@ -25,26 +27,29 @@ class Deposits {
         size_(problem.deposits_size),
         tasks_(tasks) {
     if (size_ == 0) return;
-    const int64_t worth = std::min(instructions / (kCostOfSum * size_), double(kEnoughTasks));
+    const int64_t worth = std::min<double>(instructions / (kCostOfSum * size_),
+                                           std::max(kEnoughTasks, kFewSums / size_));
     const int64_t room = kMostBytes / (size_ * int64_t{sizeof(Sum<T>)});
     copies_ = std::min<int64_t>(
         std::bit_floor(uint64_t(std::max<int64_t>(std::min(worth, room), 2))), tasks);
     sums_ = allocate<Sum<T>>(copies_ * size_);
   }
 
-  Sum<T>* of_task(int64_t task) const { return sums_.get() + task * copies_ / tasks_ * size_; }
+  int64_t copies() const { return copies_; }  // 0 if the formula has no such sums.
+  int64_t copy_of(int64_t task) const { return task * copies_ / tasks_; }
+  Sum<T>* of_task(int64_t task) const { return sums_.get() + copy_of(task) * size_; }
 
-  // Joins the tasks of a job's first stage into runs, and adds a last stage.
-  static void take_over(std::shared_ptr<const Deposits> self, Job& job) {
-    if (self->size_ == 0) return;
-    job[0].tasks = self->copies_;
-    job[0].run = [self, run = std::move(job[0].run)](int64_t copy) {
-      std::fill_n(self->sums_.get() + copy * self->size_, self->size_, Sum<T>{});
-      const auto first = [&](int64_t of) { return ceil_div(of * self->tasks_, self->copies_); };
-      for (int64_t task = first(copy); task < first(copy + 1); ++task) run(task);
-    };
-    job.push_back({ceil_div(self->size_, kPiece), double(self->copies_) * self->size_,
+  // The job that adds to them, with a first stage and a last.
+  static Job around(std::shared_ptr<const Deposits> self, Job job) {
+    if (self->size_ == 0) return job;
+    const double sums = double(self->copies_) * self->size_;
+    job.insert(job.begin(), {self->copies_, sums, [self](int64_t copy) {
+                               std::fill_n(self->sums_.get() + copy * self->size_, self->size_,
+                                           Sum<T>{});
+                             }});
+    job.push_back({ceil_div(self->size_, kPiece), sums,
                    [self](int64_t piece) { self->add_up(piece * kPiece); }});
+    return job;
   }
 
  private:

@@ -15,29 +15,31 @@ class FormulaSums {
 
  public:
   FormulaSums(const FormulaProblem& problem, const Share& share)
-      : reals_(share, std::max<int64_t>(problem.code.reals, 1)),
-        integers_(std::max<int64_t>(problem.code.integers, 1) * share.width),
+      : reals_(share, std::max<int64_t>(problem.code.for_own.reals, 1)),
+        integers_(std::max<int64_t>(problem.code.for_own.integers, 1) * share.width),
         code_(problem.code),
         width_(share.width) {}
 
   void add(const Chunk& chunk, const T* sums) {
-    for (int64_t c = 0; c < code_.reals; ++c) {
+    for (int64_t c = 0; c < code_.for_own.reals; ++c) {
       for (int lane = 0; lane < chunk.width; lane += kLanes<T>, sums += kLanes<T>)
         reals_.at(c, lane).add(load(sums));
     }
-    for (int64_t i = 0; i < code_.integers * chunk.width; ++i) integers_[i] += to_bits(sums[i]);
+    for (int64_t i = 0; i < code_.for_own.integers * chunk.width; ++i)
+      integers_[i] += to_bits(sums[i]);
   }
   void merge(const FormulaSums& other) {
     reals_.merge(other.reals_);
     for (size_t i = 0; i < integers_.size(); ++i) integers_[i] += other.integers_[i];
   }
   void finish(const FormulaProblem& problem, const Share& share, int row) {
-    const int64_t to = share.result_row(row);
+    const int64_t to = share.row + row;
     const int64_t reals = problem.result.stride, integers = integers_.size() / width_;
     for (int64_t c = 0; c < reals; ++c)
       static_cast<T*>(problem.result.first.data)[to * reals + c] = reals_.total(c, row);
     for (int64_t c = 0; c < integers; ++c)
-      static_cast<Word*>(problem.second.data)[to * integers + c] = integers_[c * width_ + row];
+      static_cast<Word*>(problem.second.first.data)[to * integers + c] =
+          integers_[c * width_ + row];
   }
 
  private:
@@ -96,9 +98,9 @@ template <class T, class Reducer, class View>
 class EachValue {
  public:
   EachValue(const FormulaProblem& problem, const Share& share) {
-    for (int64_t c = 0; c < problem.code.reals; ++c) {
+    for (int64_t c = 0; c < problem.code.for_own.reals; ++c) {
       if constexpr (std::is_same_v<Reducer, Smallest<T>>) {
-        reducers_.emplace_back(share.count, problem.k, problem.space ? INT64_MAX : problem.m);
+        reducers_.emplace_back(share.count, problem.k, problem.m);
       } else {
         reducers_.emplace_back(share, 0, 0, true);
       }
@@ -114,23 +116,16 @@ class EachValue {
   void merge(EachValue& other) {
     for (size_t c = 0; c < reducers_.size(); ++c) reducers_[c].merge(other.reducers_[c]);
   }
-  // Within a radius, the index of a smallest value is above the code of its image.
   void finish(const FormulaProblem& problem, const Share& share, int row) {
-    const Images* const images = share.images;
     T* const result = static_cast<T*>(problem.result.first.data);
-    for (int64_t at = share.result_row(row) * problem.result.stride; Reducer& reducer : reducers_) {
+    for (int64_t at = (share.row + row) * problem.result.stride; Reducer& reducer : reducers_) {
       if constexpr (std::is_same_v<Reducer, Smallest<T>>) {
         reducer.for_each(row, [&](int64_t, Candidate<T> found) {
-          for (int c = 0; images && c < problem.d; ++c) {
-            static_cast<int32_t*>(problem.shifts.data)[at * problem.d + c] =
-                found.is_missing() ? 0 : images->shift(uint32_t(found.index), c);
-          }
-          found.index >>= images ? 32 : 0;
-          put_index(problem.second, at, found.stored_index(problem.m));
+          put_index(problem.second.first, at, found.stored_index(problem.m));
           result[at++] = found.stored_value();
         });
       } else {
-        static_cast<T*>(problem.second.data)[at] = reducer.total(row);
+        static_cast<T*>(problem.second.first.data)[at] = reducer.total(row);
         result[at++] = reducer.shift(row);
       }
     }

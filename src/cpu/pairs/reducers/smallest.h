@@ -71,6 +71,12 @@ class Smallest {
     list[0] = {enters ? keys : held.keys, enters ? indices : held.indices};
   }
 
+  // For one row, if the indices need more than 32 bits.
+  JAXOPS_INLINE void offer_to_pool(int row, Entry entry) {
+    if (entry.key <= slots_[unsigned(row) / kLanes<T>].keys[unsigned(row) % kLanes<T>])
+      push(row, entry);
+  }
+
   // Lanes run across the own rows: other row j has its values from j * stride on.
   void add(const Chunk& chunk, const auto& block) {
     const Key tie = may_win_ties(chunk);

@@ -1,0 +1,264 @@
+// The pairs within a radius as counts, as each query's nearest, and as one list.
+#include "cpu/memory.h"
+#include "cpu/near/tiles.h"
+#include "cpu/rows/quicksort.h"
+#include "cpu/tree/results.h"
+
+namespace jaxops::cpu {
+namespace {
+
+// The queries of one tile, which it takes a strip at a time. A query's slot is its number there.
+template <class T>
+class Lister {
+  using Block = NearBlock<T>;
+  // More queries would spread the cost of an image further, and their lists would leave the cache.
+  static constexpr int kSlots = 64;
+
+ public:
+  Lister(const SearchProblem& problem, const NearSearch<T>& search)
+      : problem_(problem), search_(search), results_(problem, search.batch, search.images) {
+    if (problem.k) results_.numbers.sort();
+  }
+
+  void counts(Places places) {
+    for_strips(places, kSlots, [&] {
+      find([&](const Block& block) { count(block); });
+      for (int slot = 0; slot < size(); ++slot) results_.put_count(queries_[slot], counts_[slot]);
+    });
+  }
+
+  void neighbours(Places places) {
+    const int slots = std::clamp<int64_t>((1 << 16) / problem_.k, 1, kSlots);
+    Smallest<T> best(slots, problem_.k, INT64_MAX);
+    for_strips(places, slots, [&] {
+      best.clear(size());
+      find([&](const Block& block) { offer(block, best); });
+      for (int slot = 0; slot < size(); ++slot) {
+        results_.put_count(queries_[slot], counts_[slot]);
+        results_.put_neighbours(queries_[slot], best, slot, true);
+      }
+    });
+  }
+
+  void pairs(Places places) {
+    image_bits_ = std::bit_width(2u * search_.images.centre());
+    problem_.m << image_bits_ < INT32_MAX ? pairs_by<int32_t>(places) : pairs_by<int64_t>(places);
+  }
+
+ private:
+  int size() const { return strip_.end - strip_.begin; }
+
+  void for_strips(Places places, int slots, auto visit) {
+    for (int begin = places.begin; begin < places.end; begin = strip_.end) {
+      strip_ = {begin, begin + std::min(slots, places.end - begin)};
+      excludes_others_ = problem_.half;
+      for (int slot = 0; slot < size(); ++slot) {
+        queries_[slot] = search_.query(begin + slot), counts_[slot] = 0;
+        own_[slot] = results_.excluded(queries_[slot]);
+        excludes_others_ |=
+            own_[slot] >= 0 && !(problem_.space.mutual && own_[slot] == queries_[slot]);
+      }
+      visit();
+    }
+  }
+  void find(const typename NearSearch<T>::Take& take) const {
+    search_.find({&strip_, 1}, Meeting::kBothWays, take);
+  }
+
+  JAXOPS_INLINE bool allows(int slot, int point, int image) const {
+    if (point != own_[slot]) [[likely]]
+      return !problem_.half | (point > own_[slot]);
+    int first = 0;
+    for (int c = 0; c < results_.shift_columns && !first; ++c)
+      first = results_.shift(queries_[slot], point, image, c);
+    return first > 0 || (first < 0 && !problem_.half);
+  }
+
+  void count(const Block& block) {
+    if (excludes_others_) {
+      return block.for_each_pair(0, block.bundles, [&](int bundle, int pair) {
+        const int slot = block.queries[bundle] - strip_.begin;
+        counts_[slot] += allows(slot, search_.point(block.points[pair]), block.image);
+      });
+    }
+    // At most a query itself is left out, and that has its own place.
+    const bool may_be_own = problem_.space.mutual && block.image == search_.images.centre();
+    for (int b = 0; b < block.bundles; ++b) {
+      const int place = block.queries[b], slot = place - strip_.begin;
+      using Bundle = Vec<int32_t, Block::kBundle>;
+      Bundle points;
+      std::memcpy(&points, block.points + b * Block::kBundle, sizeof points);
+      const auto same = bit_cast<Pack<int64_t, Block::kBundle / 2>>(points == place);
+      const bool has_own = (same[0] | same[Block::kBundle / 2 - 1]) != 0;
+      counts_[slot] +=
+          std::min(block.sizes[b], Block::kBundle) - (has_own & may_be_own & (own_[slot] >= 0));
+    }
+  }
+
+  void offer(const Block& block, Smallest<T>& best) {
+    const int image = results_.numbers.of(block.image);
+    T distances[Block::kMostPairs + Block::kSpare];
+    search_.measure(block, distances);
+    block.for_each_pair(0, block.bundles, [&](int bundle, int pair) {
+      const int slot = block.queries[bundle] - strip_.begin;
+      const int point = search_.point(block.points[pair]);
+      if (!allows(slot, point, image)) return;
+      ++counts_[slot];
+      best.offer_to_pool(slot, Candidate<T>::at(distances[pair], int64_t{point} << 32 | image));
+    });
+  }
+
+  // A label is a point's index above the number of its image, so labels sort as the list does.
+  template <class Label>
+  struct List {
+    std::vector<Label> labels;
+    int64_t size, offset, room;  // The last is how many the result can take.
+  };
+
+  template <class Label>
+  void pairs_by(Places places) {
+    std::vector<List<Label>> lists(kSlots);
+    std::vector<Label> sorted;
+    // Sorts what is allowed and fits.
+    const auto settle = [&](int slot) {
+      List<Label>& list = lists[slot];
+      const int64_t size = filter(slot, list.labels.data(), list.size);
+      sorted.resize(std::max<size_t>(sorted.size(), size));
+      list.size = std::min(size, list.room);
+      if (list.size) quicksort(list.labels.data(), sorted.data(), size, list.size);
+    };
+    const auto make_room = [&](int slot) __attribute__((noinline)) {
+      List<Label>& list = lists[slot];
+      if (list.size / 2 > list.room)
+        settle(slot), std::copy_n(sorted.data(), list.size, list.labels.data());
+      list.labels.resize(std::max<size_t>({list.labels.size(), 2 * size_t(list.size), 128}) + 16);
+    };
+    const typename NearSearch<T>::Take take = [&](const Block& block) {
+      const int image = results_.numbers.of(block.image), bits = image_bits_;
+      Label labels[Block::kMostPairs + Block::kSpare];
+      search_.for_points(block,
+                         [&](int pair, Label point) { labels[pair] = point << bits | image; });
+      for (int b = 0; b < block.bundles; ++b) {
+        const int slot = block.queries[b] - strip_.begin;
+        List<Label>& list = lists[slot];
+        if (list.size + Block::kBundle + 16 > std::ssize(list.labels)) [[unlikely]]
+          make_room(slot);
+        std::copy_n(labels + b * Block::kBundle, Block::kBundle, list.labels.data() + list.size);
+        list.size += std::min(block.sizes[b], Block::kBundle);
+      }
+    };
+
+    for_strips(places, kSlots, [&] {
+      bool is_wanted = false;
+      for (int slot = 0; slot < size(); ++slot) {
+        List<Label>& list = lists[slot];
+        list.size = 0, list.offset = search_.batch[problem_.offsets].index(queries_[slot]);
+        list.room = list.offset >= 0 && list.offset < problem_.k ? problem_.k - list.offset : 0;
+        is_wanted |= list.room > 0;
+      }
+      if (is_wanted) find(take);
+      for (int slot = 0; slot < size(); ++slot)
+        settle(slot),
+            put_pairs(queries_[slot], lists[slot].offset, sorted.data(), lists[slot].size);
+    });
+  }
+
+  // Keeps the labels that are allowed, and returns their number. A vector of room follows them.
+  template <class Label>
+  int64_t filter(int slot, Label* labels, int64_t size) const {
+    const Label own = own_[slot];
+    int64_t kept = 0;
+    for (int64_t i = 0; i < size; i += kLanes<Label>) {
+      const Vec<Label> some = load(labels + i), points = some >> image_bits_;
+      const uint32_t exist = first_bits(std::min<int64_t>(size - i, kLanes<Label>));
+      uint32_t allowed = bits_of(problem_.half ? points > own : points != own) & exist;
+      for (uint32_t bits = bits_of(points == own) & exist; bits; bits &= bits - 1) {
+        const int lane = std::countr_zero(bits);
+        allowed |= allows(slot, own, labels[i + lane] - (own << image_bits_)) << lane;
+      }
+      store(labels + kept, only_lanes<Label>(some, allowed));
+      kept += std::popcount(allowed);
+    }
+    return kept;
+  }
+
+  template <class Label>
+  void put_pairs(int query, int64_t first, const Label* labels, int64_t size) {
+    if (size == 0) return;
+    const int bits = image_bits_;
+    const auto put_ends = [&]<class Index>(Index* sources) {
+      Index* const points = static_cast<Index*>(results_.indices.data) + first;
+      for (int64_t s = 0; s < size; ++s) sources[first + s] = query, points[s] = labels[s] >> bits;
+    };
+    void* const sources = search_.batch[problem_.sources].first.data;
+    results_.indices.dtype == DType::kInt64 ? put_ends(static_cast<int64_t*>(sources))
+                                            : put_ends(static_cast<int32_t*>(sources));
+
+    const auto put_shifts = [&](auto d) {
+      int32_t* to = results_.shifts + first * d;
+      const uint32_t* const wraps = results_.point_wraps;
+      uint32_t of_image[kMostAxes] = {};
+      for (int64_t s = 0, last = -1; s < size; ++s, to += d) {
+        if (const int image = labels[s] & ((1 << bits) - 1); image != last) [[unlikely]] {
+          for (int c = 0; c < d; ++c)
+            of_image[c] =
+                results_.numbers.shift(image, c) + results_.query_wraps[int64_t{query} * d + c];
+          last = image;
+        }
+        for (int c = 0; c < d; ++c) to[c] = of_image[c] - wraps[int64_t{labels[s] >> bits} * d + c];
+      }
+    };
+    if (results_.shift_columns == 3) return put_shifts(std::integral_constant<int, 3>{});
+    if (results_.shift_columns) put_shifts(results_.shift_columns);
+  }
+
+  const SearchProblem& problem_;
+  const NearSearch<T>& search_;
+  SearchResults results_;
+  int image_bits_ = 0;
+
+  Places strip_{};
+  int queries_[kSlots], own_[kSlots];  // Indices: each one's, and that of the point it leaves out.
+  bool excludes_others_ = false;       // Whether any leaves out more than itself.
+  int64_t counts_[kSlots];
+};
+
+void pad_pairs(const SearchProblem& problem, const Batch& batch) {
+  const int64_t first = std::clamp<int64_t>(batch[problem.offsets].index(problem.n), 0, problem.k);
+  for (const Operand& ends : {problem.sources, problem.indices}) {
+    const Buffer to = batch[ends].first;
+    for (int64_t i = first; i < problem.k; ++i) put_index(to, i, problem.m);
+  }
+  const Matrix shifts = batch[problem.shifts];
+  std::fill_n(static_cast<int32_t*>(shifts.row(first).data), (problem.k - first) * shifts.stride,
+              0);
+}
+
+}  // namespace
+
+template <class T>
+Job list_near_pairs(const SearchProblem& given, std::shared_ptr<const Groups<T>> groups) {
+  const auto problem = std::make_shared<const SearchProblem>(given);
+  const auto tiles = std::make_shared<const Tiles>(*groups, Meeting::kBothWays, false);
+  const auto list = [=](int64_t tile) {
+    const NearSearch<T> search(*groups, tiles->batch_number(tile));
+    Lister<T> lister(*problem, search);
+    for (const Places places : tiles->queries(tile)) {
+      if (problem->search == Search::kPairs) {
+        lister.pairs(places);
+      } else {
+        problem->k ? lister.neighbours(places) : lister.counts(places);
+      }
+    }
+  };
+  Job job{{tiles->size(), 30 * groups->vectors_of_pairs(), list}};
+  if (given.search != Search::kPairs) return job;
+  job.push_back({groups->batch_count(), double(given.result_size),
+                 [=](int64_t batch) { pad_pairs(*problem, groups->batch(batch)); }});
+  return job;
+}
+
+template Job list_near_pairs(const SearchProblem&, std::shared_ptr<const Groups<float>>);
+template Job list_near_pairs(const SearchProblem&, std::shared_ptr<const Groups<double>>);
+
+}  // namespace jaxops::cpu

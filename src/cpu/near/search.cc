@@ -1,0 +1,162 @@
+#include "cpu/near/search.h"
+
+#include "cpu/near/sweep.h"
+
+namespace jaxops::cpu {
+
+template <class T>
+NearSearch<T>::NearSearch(const Groups<T>& of, int64_t number)
+    : groups(of),
+      batch_number(number),
+      batch(groups.batch(number)),
+      images(groups.images(batch)),
+      radius(*batch.start<T>(groups.space().radius)),
+      columns(batch.start<int32_t>(groups.space().columns), groups.points()),
+      tree(groups.tree(batch)),
+      queries_(groups.order(batch)) {}
+
+template <class T>
+void NearSearch<T>::find(std::span<const Places> queries, Meeting meeting, const Take& take) const {
+  if (!(radius >= 0) || !images.count() || tree.m == 0) return;
+  BlockPacker<T> packer(take);
+  columns ? by_columns(queries, meeting, packer) : by_tree(queries, meeting, packer);
+  if (meeting == Meeting::kOnceAndItself) diagonal(queries, packer);
+  packer.flush();
+}
+
+template <class T>
+void NearSearch<T>::by_columns(std::span<const Places> queries, Meeting meeting,
+                               BlockPacker<T>& packer) const {
+  using V = Vec<T>;
+  QueryStrip<T> strip;
+  const auto sweep_images = [&] {
+    Pack<T, 2> ranges[kColumnAxes];
+    for (int c = 0; c < kColumnAxes; ++c) {
+      Pack<V, 2> range{infinity<V>(), -infinity<V>()};
+      store(strip.coordinates[c] + strip.count, quiet_nan<V>());
+      for (int i = 0; i < strip.count; i += kLanes<T>) {
+        const V x = load(strip.coordinates[c] + i);
+        range = {min(x, range[0]), max(x, range[1])};
+      }
+      ranges[c] = range_of_lanes<T>(range);
+    }
+    for_images(meeting, [&](int code, const T* offset) {
+      for (int g = 0; g < kColumnAxes; ++g) {  // Rounding is monotone, as in a Probe.
+        const int c = columns.grid.axes[g];
+        const T ahead = max(offset[c], T(0)), back = min(offset[c], T(0));
+        const T gap = max((T(columns.grid.low[g]) + back) - (ranges[c][1] - ahead),
+                          (ranges[c][0] - ahead) - (T(columns.grid.high[g]) + back));
+        if (gap > radius) return;
+      }
+      packer.turn_to(code);
+      const bool only_later = meeting != Meeting::kBothWays && code == images.centre();
+      sweep(columns, radius, strip, offset, only_later, packer);
+    });
+    strip.count = 0;
+  };
+
+  for (auto [begin, end] : queries) {
+    while (begin < end) {
+      const int first = strip.count, count = std::min(end - begin, strip.kMost - first);
+      for (int i = 0; i < count; i += kLanes<T>) {
+        store(strip.places + first + i, lane_numbers<typename Format<T>::Signed>() + (begin + i));
+        for (int c = 0; c < kColumnAxes; ++c) {
+          store(strip.coordinates[c] + first + i,
+                groups.space().mutual ? load(columns.coordinates[c] + begin + i) : V{});
+        }
+      }
+      for (int i = 0; !groups.space().mutual && i < count; ++i) {
+        const T* row = position(begin + i);
+        for (int c = 0; c < tree.d; ++c) strip.coordinates[c][first + i] = row[c];
+      }
+      begin += count;
+      if ((strip.count += count) == strip.kMost) sweep_images();
+    }
+  }
+  if (strip.count) sweep_images();
+}
+
+template <class T>
+void NearSearch<T>::by_tree(std::span<const Places> queries, Meeting meeting,
+                            BlockPacker<T>& packer) const {
+  Group<T> group(groups, batch_number);
+  group.meets_once = meeting != Meeting::kBothWays;
+  int image = -1;
+  const typename Group<T>::Take take = [&](const Hits<T>& hits) {
+    if (std::exchange(image, hits.code) != hits.code)
+      packer.empty_lists(group.count), packer.turn_to(image);
+    const bool only_later = group.meets_once && image == images.centre();
+    for (int h = 0; h < hits.count; h += kLanes<int32_t>) {
+      const Vec<int32_t> places = load(hits.places + h, hits.count - h);
+      const auto lanes = Vec<int32_t>(load(hits.lanes + h, hits.count - h));
+      for (int lane = 0; lane < group.count; ++lane) {
+        const auto is_later = places > (only_later ? group.first + lane : -1);
+        packer.add(lane, places, bits_of((lanes << (31 - lane)) & is_later));
+      }
+    }
+  };
+  for (const auto [begin, end] : queries) {
+    for (int first = begin; first < end; first += kLanes<T>) {
+      group.point_at(first, end);
+      for (int lane = 0; lane < group.count; ++lane) packer.aim(lane, first + lane);
+      group.find_within(take);
+      packer.empty_lists(group.count);
+    }
+  }
+}
+
+template <class T>
+void NearSearch<T>::measure(const NearBlock<T>& block, T* distances) const {
+  using V = Vec<T>;
+  const Pack<T, kMostAxes> offset = offset_of(block.image);
+  const auto coordinate = [&](int place, int c) {
+    return columns ? columns.coordinates[c][place] : tree.rows[int64_t{place} * tree.d + c];
+  };
+  Probe<VectorBackend<T>> probe{groups.ruler(), tree.d, {}, {}};
+  for (int first = 0; first < block.bundles * block.kBundle; first += kLanes<T>) {
+    Pack<V, kMostAxes> queries, points;
+    for (int b = 0; b < block.kBundlesPerVector; ++b) {
+      const T* query = position(block.queries[first / block.kBundle + b]);
+      for (int c = 0; c < tree.d; ++c) {
+        for (int lane = b * block.kBundle; lane < (b + 1) * block.kBundle; ++lane) {
+          reinterpret_cast<T*>(&queries[c])[lane] = query[c];
+          reinterpret_cast<T*>(&points[c])[lane] = coordinate(block.points[first + lane], c);
+        }
+      }
+    }
+    probe.move(queries, [&](int c) { return offset[c]; });
+    V states{};
+    for (int c = 0; c < tree.d; ++c)
+      states =
+          Ruler<T>::step(probe.ruler.norm, states, (points[c] + probe.back[c]) - probe.queries[c]);
+    const V plain = groups.plain_distances(states);
+    store(distances + first, plain);
+    for (uint32_t doubted = groups.doubts(states); doubted; doubted &= doubted - 1) {
+      const int lane = std::countr_zero(doubted);
+      T row[kMostAxes];
+      for (int c = 0; c < tree.d; ++c) row[c] = points[c][lane];
+      Probe<VectorBackend<T>> alone = probe;
+      for (int c = 0; c < tree.d; ++c) alone.queries[c] = splat<V>(probe.queries[c][lane]);
+      distances[first + lane] =
+          groups.repaired(alone, splat<V>(plain[lane]), splat<V>(states[lane]), row)[0];
+    }
+  }
+}
+
+template <class T>
+void NearSearch<T>::diagonal(std::span<const Places> queries, BlockPacker<T>& packer) const {
+  packer.turn_to(images.centre(), true);
+  for (const auto [begin, end] : queries) {
+    for (int place = begin; place < end; ++place) {
+      const T* row = position(place);
+      packer.aim(0, place);
+      packer.add(0, Vec<int32_t>{} + place, std::all_of(row, row + tree.d, is_finite<T>));
+      packer.empty_lists(1);
+    }
+  }
+}
+
+template class NearSearch<float>;
+template class NearSearch<double>;
+
+}  // namespace jaxops::cpu

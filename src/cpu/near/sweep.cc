@@ -1,0 +1,188 @@
+// A vector of queries first lists its runs: for each query and each column around it, the cells
+// that the sphere touches. One loop then tests a vector of each run, with no branch to mispredict.
+#include "cpu/near/sweep.h"
+
+#include <cmath>
+
+namespace jaxops::cpu {
+namespace {
+
+// The greatest sum of squares whose rounded root is within the radius.
+template <class T>
+T greatest_state(T radius) {
+  const auto step = [](T x, int by) { return bit_cast<T>(to_bits(x) + by); };
+  T state = radius * radius;
+  for (int i = 0; i < 4 && sqrt(step(state, 1)) <= radius; ++i) state = step(state, 1);
+  return state;
+}
+
+template <class T, bool kMovesPoints>
+class Sweep {
+  using V = Vec<T>;
+  using Whole = typename Format<T>::Signed;
+  using Words = Vec<int32_t>;
+  using Cells = typename ColumnAxis<T>::Cells;
+  static constexpr int kMostRuns = 256;
+
+ public:
+  Sweep(const Columns<T>& columns, T radius, const T* offset, bool only_later,
+        BlockPacker<T>& packer)
+      : columns_(columns),
+        axes_{{columns.grid, 0}, {columns.grid, 1}, {columns.grid, 2}},
+        limit_(greatest_state(radius)),
+        reach_(columns.widened(radius, offset)),
+        only_later_(only_later),
+        packer_(packer) {
+    for (int c = 0; c < kColumnAxes; ++c)
+      ahead_[c] = max(offset[c], T(0)), back_[c] = min(offset[c], T(0));
+    for (int g = 0; g < 2; ++g) {
+      const T span = (only_later && g == 0 ? 1 : 2) * reach_ * axes_[g].scale;
+      window_[g] = span >= 0 && span + 2 < axes_[g].size ? int(span) + 2 : axes_[g].size;
+    }
+  }
+
+  void run(const QueryStrip<T>& given) {
+    keep_near(given);
+    for (int first = 0; first < near_.count; first += kLanes<T>) search(first);
+  }
+
+ private:
+  // A moved query's coordinate among the unmoved points, along an axis of the grid.
+  JAXOPS_INLINE V among_points(const V* moved, int g) const {
+    const int c = columns_.grid.axes[g];
+    return moved[c] - back_[c];
+  }
+
+  // Moves the queries, and keeps those that come near the points at all.
+  void keep_near(const QueryStrip<T>& given) {
+    const ColumnGrid& grid = columns_.grid;
+    int kept = 0;
+    for (int i = 0; i < given.count; i += kLanes<T>) {
+      V moved[kColumnAxes], left = splat<V>(reach_ * reach_);
+      for (int c = 0; c < kColumnAxes; ++c) moved[c] = load(given.coordinates[c] + i) - ahead_[c];
+      for (int g = 0; g < kColumnAxes; ++g) {
+        const V at = among_points(moved, g);
+        const V gap = max(V{}, max(T(grid.low[g]) - at, at - T(grid.high[g])));
+        left -= gap * gap;
+      }
+      const uint32_t near = bits_of(left >= 0) & first_bits(given.count - i);
+      const auto keep = [&](auto* to, auto values) {
+        store(reinterpret_cast<Whole*>(to + kept),
+              only_lanes<Whole>(bit_cast<Vec<Whole>>(values), near));
+      };
+      for (int c = 0; c < kColumnAxes; ++c) keep(near_.coordinates[c], moved[c]);
+      keep(near_.places, load(given.places + i)), keep(left_, left);
+      kept += std::popcount(near);
+    }
+    near_.count = kept;
+  }
+
+  void search(int first) {
+    const int lanes = std::min(near_.count - first, kLanes<T>);
+    V moved[kColumnAxes], at[kColumnAxes];
+    for (int c = 0; c < kColumnAxes; ++c)
+      store(queries_[c], moved[c] = load(near_.coordinates[c] + first));
+    for (int g = 0; g < kColumnAxes; ++g) at[g] = axes_[g].position(among_points(moved, g));
+    for (int lane = 0; lane < lanes; ++lane) {
+      packer_.aim(lane, near_.places[first + lane]);
+      floors_[lane] = only_later_ ? near_.places[first + lane] + 1 : 0;
+    }
+
+    const ColumnAxis<T> x = axes_[0], y = axes_[1], z = axes_[2];
+    const Cells first_x = x.cell(at[0] - (only_later_ ? 0 : reach_ * x.scale));
+    const Cells first_y = y.cell(at[1] - reach_ * y.scale);
+    const T width_x = x.width(), width_y = y.width();
+    const auto gap = [](Cells cell, V position, int size, T width) {
+      const V beyond = __builtin_convertvector(cell, V) - position;
+      const V length = max(max(beyond, -1 - beyond), V{}) * width;
+      return __builtin_convertvector(cell, V) < T(size) ? length * length : quiet_nan<V>();
+    };
+    int runs = 0;
+    for (int i = 0; i < window_[0]; ++i) {
+      const V left = load(left_ + first) - gap(first_x + i, at[0], x.size, width_x);
+      for (int j = 0; j < window_[1]; ++j) {
+        const V rest = left - gap(first_y + j, at[1], y.size, width_y);
+        const V height = sqrt(rest) * z.scale;
+        uint32_t touch = bits_of(rest >= 0) & first_bits(lanes);
+        if (only_later_ && i == 0) touch &= bits_of(widened(first_y + j >= y.cell(at[1])));
+        const Cells column = ((first_x + i) * y.size + first_y + j) * z.size;
+        const auto keep = [&](int32_t* to, Words words) {
+          store(to + runs, only_lanes<int32_t>(words, touch));
+        };
+        keep(begins_, widened(column + z.cell(at[2] - height)));
+        keep(ends_, widened(column + z.cell(at[2] + height) + 1));
+        keep(lanes_, lane_numbers<int32_t>());
+        if ((runs += std::popcount(touch)) >= kMostRuns) test(std::exchange(runs, 0));
+      }
+    }
+    test(runs);
+    packer_.empty_lists(lanes);
+  }
+
+  static JAXOPS_INLINE Words widened(Cells cells) {
+    Words words{};
+    return std::memcpy(&words, &cells, sizeof cells), words;
+  }
+
+  // The runs' bounds come as cells. What is left of a long run takes their place, as places.
+  __attribute__((noinline)) void test(int runs) {
+    const Columns<T> columns = columns_;
+    BlockPacker<T>& packer = packer_;
+    const V limit = splat<V>(limit_);
+    const V back[] = {splat<V>(back_[0]), splat<V>(back_[1]), splat<V>(back_[2])};
+    const auto test_vector = [&](size_t lane, int begin, int count) JAXOPS_LAMBDA {
+      V state{};
+      JAXOPS_UNROLL
+      for (int c = 0; c < kColumnAxes; ++c) {
+        const V point = load(columns.coordinates[c] + begin);
+        const V difference = (kMovesPoints ? point + back[c] : point) - queries_[c][lane];
+        state = c ? fma(difference, difference, state) : difference * difference;
+      }
+      packer.add(lane, lane_numbers<int32_t>() + begin, bits_at_most(state, limit, count));
+    };
+    int long_runs = 0;
+    for (int r = 0; r < runs; ++r) {
+      const int lane = lanes_[r], end = columns.start(ends_[r]);
+      const int begin = std::min(std::max(columns.start(begins_[r]), floors_[lane]), end);
+      test_vector(lane, begin, end - begin);
+      lanes_[long_runs] = lane, begins_[long_runs] = begin, ends_[long_runs] = end;
+      long_runs += end - begin > kLanes<T>;
+    }
+    for (int r = 0; r < long_runs; ++r) {
+      for (int begin = begins_[r] + kLanes<T>, end = ends_[r]; begin < end; begin += kLanes<T>)
+        test_vector(lanes_[r], begin, end - begin);
+    }
+  }
+
+  const Columns<T>& columns_;
+  const ColumnAxis<T> axes_[kColumnAxes];
+  const T limit_, reach_;
+  const bool only_later_;
+  BlockPacker<T>& packer_;
+  T ahead_[kColumnAxes], back_[kColumnAxes];  // An image's offset, shared out as in a Probe.
+  int window_[2];                             // The columns that a query may touch, each way.
+
+  QueryStrip<T> near_;
+  T left_[QueryStrip<T>::kMost + kLanes<T>];  // The squared reach that each has left at the points.
+
+  T queries_[kColumnAxes][kLanes<T>];
+  int32_t floors_[kLanes<T>];  // The first place that each may find.
+  int32_t begins_[kMostRuns + 32], ends_[kMostRuns + 32], lanes_[kMostRuns + 32];
+};
+
+}  // namespace
+
+template <class T>
+void sweep(const Columns<T>& columns, T radius, const QueryStrip<T>& queries, const T* offset,
+           bool only_later, BlockPacker<T>& packer) {
+  if (offset[0] < 0 || offset[1] < 0 || offset[2] < 0)
+    return Sweep<T, true>(columns, radius, offset, only_later, packer).run(queries);
+  Sweep<T, false>(columns, radius, offset, only_later, packer).run(queries);
+}
+
+template void sweep(const Columns<float>&, float, const QueryStrip<float>&, const float*, bool,
+                    BlockPacker<float>&);
+template void sweep(const Columns<double>&, double, const QueryStrip<double>&, const double*, bool,
+                    BlockPacker<double>&);
+
+}  // namespace jaxops::cpu
