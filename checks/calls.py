@@ -154,6 +154,8 @@ def valid_call(
         batch, sizes = (), sizes | {"b": 3}
         attributes["window"] = np.int64(1)
         patterns |= {1: 9, 3: 0, 5: np.arange(max(sizes["m"], 1)), 8: 0, 9: sizes["m"], 10: 0}
+    if name == "columns":
+        attributes["real_words"] = np.int64(jnp.dtype(dtype).itemsize // 4)
     if name.startswith("block_"):  # A GPU needs sorted rows.
         sizes |= {"b": sizes["m"], "c": sizes["d"], "e": sizes["d"]}
         patterns = {signature.in_place + 1: np.arange(max(sizes["m"], 1)) // 2 - 1}

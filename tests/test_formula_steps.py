@@ -159,7 +159,7 @@ def with_derivatives(reducing, f):
 def test_values_and_gradients(family, rng):
     args = rows(rng, (19, 3), (7, 3))
     ours, plain = (with_derivatives(r, FAMILIES[family]) for r in (pair_reduce, dense))
-    assert kernels_in(ours, *args).count("pair_formula") == 3
+    assert kernels_in(ours, *args).count("pair_formula") == 2
     # Under vmap, the branch that is not taken spoils the gradient of a `cond`.
     if family == "control":
         plain = with_derivatives(pair_by_pair, control)

@@ -61,9 +61,9 @@ def test_a_hessian(platform, args):
     assert_same(lambda f: jax.hessian(lambda x, *rest: jnp.sin(f(x, *rest)).sum()), args)
 
 
-def test_a_gradient_needs_no_more_passes_than_sides(args):
+def test_a_gradient_of_both_sides_takes_one_pass(args):
     loss = jax.value_and_grad(loss_of(model(pair_reduce)))
-    assert kernels_in(loss, args).count("pair_formula") == 3
+    assert kernels_in(loss, args).count("pair_formula") == 2
     assert kernels_in(jax.grad(lambda *a: model(pair_reduce)(*a).sum()), *args) == ["pair_formula"]
 
 

@@ -28,7 +28,7 @@ def as_edges(pairs):
 
 
 def test_the_kernels_run(native):
-    x, tree = jnp.ones((9, 2)), ["tree"] * ("cuda" not in native)
+    x, tree = jnp.ones((9, 2)), ["columns", "tree"] * ("cuda" not in native)
     assert kernels_in(lambda x: radius_neighbors(x, x, 1.0, 3), x) == [*tree, "tree_neighbours"]
     assert {"tree_neighbours", "tree_pairs"} <= {*kernels_in(lambda x: radius_pairs(x, 1.0, 3), x)}
 

@@ -29,7 +29,7 @@ def test_the_kernel_runs_and_makes_no_list(platform):
 
     ran = kernels_in(jax.grad(energy), x)
     assert ran.count("pair_formula") == (platform != "reference")  # One walk serves both sides.
-    assert {*ran} <= {"pair_formula", "tree", "sum"}
+    assert {*ran} <= {"pair_formula", "columns", "tree", "sum"}
 
     def padded(x, mask):
         return radius_reduce(lambda r, *_: r @ r, x, x, 1.0, where=mask, query_where=mask).sum()

@@ -93,8 +93,40 @@ def _dense(f: Callable[..., Array], x: Array, y: Array) -> Array:
     return jax.vmap(jax.vmap(f, (None, 0)), (0, None))(x, y).sum(1)
 
 
-# Ours and plain JAX, for each format of the steps.
+def _lopsided(a: Array, b: Array) -> Array:
+    return a[0] * jnp.exp(-((a - b) ** 2).sum()) + b[1]
+
+
+def both_sides(
+    reducing: Callable[..., Array], near: Callable[..., Array], x: Array, y: Array
+) -> Array:
+    """Steps with values for both rows of a pair, and for all pairs."""
+
+    def loss(x: Array, y: Array, box: Array) -> Array:
+        sums = reducing(_lopsided, x, y), reducing(_lopsided, y, y), near(y, box)
+        return sum((jnp.sin(a).sum() for a in sums), jnp.float32(0))
+
+    found = jax.value_and_grad(loss, (0, 1, 2))(x, y, jnp.float32(_BOX))
+    return jnp.concatenate([a.ravel() for a in jax.tree.leaves(found)])
+
+
+def _our_springs(y: Array, box: Array) -> Array:
+    return jaxops15.radius_reduce(lambda r, *_: r @ r + r[0], y, y, _RADIUS, box=box)
+
+
+def _plain_springs(y: Array, box: Array) -> Array:
+    ends = y - y[:, None]
+    ends -= box * jnp.round(ends / box)
+    squares = (ends**2).sum(-1)
+    return (squares + ends[..., 0]).sum(1, where=squares <= _RADIUS**2)
+
+
+# Ours and plain JAX, for each format of the steps, and for what has been added to it.
 BY_SUFFIX: dict[str, list[Callable[..., Array]]] = {
     "": [ours, plain],
     "_format2": [functools.partial(with_a_table, f) for f in (jaxops15.pair_reduce, _dense)],
+    "_both_sides": [
+        functools.partial(both_sides, jaxops15.pair_reduce, _our_springs),
+        functools.partial(both_sides, _dense, _plain_springs),
+    ],
 }

@@ -25,7 +25,7 @@ namespace jaxops::formula {{
 struct Formula {{
   static constexpr int kOwn = {own}, kOther = {other}, kReals = {reals}, kIntegers = {integers};
   static constexpr int kOtherReals = {other_reals}, kOtherIntegers = {other_integers};
-  static constexpr int kParameters = {parameters}, kTable = {table};
+  static constexpr int kParameters = {parameters}, kTable = {table}, kTotals = {totals};
   static constexpr int kDeposits = {deposits}, kDeposited = {deposited}, kCost = {cost};
   static constexpr bool kMasks = {masks}, kWithin = {within};
 
@@ -122,6 +122,7 @@ def write(program: Program, platform: str) -> tuple[str, int]:
         other_integers=program.for_other[1],
         parameters=program.columns[2],
         table=program.table,
+        totals=program.totals,
         deposits=program.deposits,
         deposited=program.deposited,
         cost=_cost_per_pair(program, varies),

@@ -156,6 +156,7 @@ def prepare(
         named["query_where"] = "n", mask
     tree, arrays = tree.aligned(spec, named)
     queries, asked = mesh_axes.gathered(arrays["queries"]), arrays.get("query_where")
+    mutual = mutual and not mesh_axes.splits(queries, [-2])  # A device has only some of them.
 
     rank, d = queries.ndim - 2, queries.shape[-1]
     inside = jax.lax.stop_gradient(queries).astype(call.dtype)

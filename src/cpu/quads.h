@@ -1,9 +1,17 @@
-// Moves 16 bytes of a vector at a time, between it and rows that lie anywhere.
+// Moves lanes, mostly 16 bytes at a time, between a vector and rows that lie anywhere.
 #pragma once
 
 #include "cpu/vector.h"
 
 namespace jaxops::cpu {
+
+// The vector whose lane i is of(i).
+template <class T>
+JAXOPS_INLINE Vec<T> by_lanes(auto of) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) JAXOPS_LAMBDA {
+    return Vec<T>{of(kLane)...};
+  }(std::make_integer_sequence<int, kLanes<T>>{});
+}
 
 // The vector whose k-th 16 bytes are those at from(k).
 template <class T>

@@ -86,16 +86,23 @@ struct PackedLanes : Parameters<Formula> {
   JAXOPS_STEP void each(Real absent, Body body) const {
     Row row{block.own, block.other};
     Real* out = block.out;
+    Real totals[Formula::kTotals + 1] = {};
     for (int v = 0; v < block.vectors; ++v) {
       auto values = body(row);
       values.keep &= Truth(block.present[v]);
       values.mask(absent);
       JAXOPS_UNROLL_VALUES
-      for (int c = 0; c < Formula::kReals; ++c) *out++ = values.reals[c];
+      for (int c = 0; c < Formula::kReals; ++c) {
+        const int total = c - (Formula::kReals - Formula::kDeposits - Formula::kTotals);
+        total >= 0 && total < Formula::kTotals ? totals[total] += values.reals[c]
+                                               : * out++ = values.reals[c];
+      }
       JAXOPS_UNROLL_VALUES
       for (int c = 0; c < Formula::kIntegers; ++c) *out++ = Real(values.integers[c]);
       row.owns += round_up(Formula::kOwn, kQuad), row.others += round_up(Formula::kOther, kQuad);
     }
+    JAXOPS_UNROLL_VALUES
+    for (int c = 0; c < Formula::kTotals; ++c) block.totals[c] = totals[c];
   }
 };
 

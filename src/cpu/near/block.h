@@ -23,9 +23,14 @@ struct NearBlock {
   bool is_diagonal;                                  // Whether each pair is of a row and itself.
   int bundles;                                       // Empty ones follow, to the end of a vector.
   int32_t queries[(kMostPairs + kSpare) / kBundle];  // Places.
-  int32_t sizes[(kMostPairs + kSpare) / kBundle];    // Its pairs, or more if it is full.
+  int32_t sizes[(kMostPairs + kSpare) / kBundle];    // Its query's pairs, from it on.
   int32_t points[kMostPairs + kSpare];               // Places. Idle lanes repeat a point.
 
+  // Calls visit(query, its first pair, their number). A query may have several turns.
+  JAXOPS_INLINE void for_each_query(auto visit) const {
+    for (int b = 0; b < bundles; b += (sizes[b] + kBundle - 1u) / kBundle)
+      visit(queries[b], b * kBundle, sizes[b]);
+  }
   JAXOPS_INLINE void for_each_pair(int first, int count, auto visit) const {
     for (int b = first; b < first + count; ++b) {
       for (int k = 0; k < std::min(sizes[b], kBundle); ++k) visit(b, b * kBundle + k);
@@ -48,12 +53,18 @@ class BlockPacker {
 
   explicit BlockPacker(const Take& take) : take_(take) { block_.bundles = 0, block_.image = -1; }
 
-  // These two need the lists to be empty.
+  // These three need the lists to be empty.
   void turn_to(int image, bool is_diagonal = false) {
     if (image != block_.image || is_diagonal != block_.is_diagonal) flush();
     block_.image = image, block_.is_diagonal = is_diagonal;
   }
   void aim(int lane, int query) { queries_[lane] = query; }
+  void add_itself(int place) {
+    const int bundle = block_.bundles++;
+    block_.queries[bundle] = place, block_.sizes[bundle] = 1;
+    std::fill_n(block_.points + bundle * Block::kBundle, Block::kBundle, place);
+    if (block_.bundles * Block::kBundle >= Block::kMostPairs) flush();
+  }
 
   // The places in the lanes that `found` has a bit for.
   JAXOPS_INLINE void add(size_t lane, Words places, uint32_t found) {

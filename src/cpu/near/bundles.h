@@ -55,6 +55,12 @@ struct Bundles {
     }(std::make_integer_sequence<int, kSize>{});
   }
 
+  // Each lane gets those of its bundle, joined two at a time.
+  static JAXOPS_INLINE V merged(V lanes, auto join) {
+    lanes = join(lanes, shuffle<kPartner<1>>(lanes, lanes));
+    return kSize == 2 ? lanes : join(lanes, shuffle<kPartner<kSize / 2>>(lanes, lanes));
+  }
+
   // The lanes that have a pair, from the sizes of a vector's bundles.
   static JAXOPS_INLINE auto present(const int32_t* sizes) {
     using Words = Vec<int32_t>;
@@ -64,6 +70,8 @@ struct Bundles {
   }
 
  private:
+  template <int kDistance>
+  static constexpr auto kPartner = [](int i) -> unsigned { return i ^ kDistance; };
   template <int kColumn>
   static constexpr auto kColumnOf = [](int i) -> unsigned { return i / kSize * kSize + kColumn; };
 };

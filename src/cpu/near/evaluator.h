@@ -1,7 +1,7 @@
 // Runs a user's formula on blocks of near pairs.
 #pragma once
 
-#include "cpu/near/reducers.h"
+#include "cpu/near/sums.h"
 #include "cpu/pairs/formulas/compiled_chunk.h"
 
 namespace jaxops::cpu {
@@ -28,7 +28,7 @@ class Evaluator {
   using V = Vec<T>;
   using Block = NearBlock<T>;
   static constexpr int kSize = Bundles<T>::kSize, kPerVector = Bundles<T>::kPerVector;
-  static constexpr int64_t kRoundBytes = 12 << 10, kMostVectors = kPlainRows;
+  static constexpr int64_t kRoundBytes = 24 << 10, kMostVectors = kPlainRows;
 
  public:
   Evaluator(const FormulaProblem& problem, const NearSearch<T>& search, const T* queries,
@@ -41,18 +41,19 @@ class Evaluator {
         deposits_(deposits + search.batch.offsets[problem.deposits.slot]),
         own_(QuadRows<T>::stride_of(code_.own)),
         other_(QuadRows<T>::stride_of(code_.other)),
-        reals_(code_.for_own.reals + code_.for_other.reals + code_.totals + code_.deposits),
+        reals_(code_.for_own.reals + code_.for_other.reals + code_.deposits),
         values_(reals_ + code_.for_own.integers + code_.for_other.integers + code_.deposits),
         vectors_(std::clamp<int64_t>(kRoundBytes / ((own_ + other_ + 1 + values_) * kVectorBytes),
                                      1, kMostVectors)),
-        room_((vectors_ * (own_ + other_ + 1 + values_) + kSize + code_.scratch + other_) *
+        room_((vectors_ * (own_ + other_ + 1 + values_) + kSize + code_.totals + code_.scratch +
+               other_) *
               kVectorBytes) {}
 
   // Calls take(the values for the queries, those for the points) for each round.
   void run(const Block& block, auto take) {
     V *const own = room_.as<V>(), *const other = own + vectors_ * own_;
     V *const present = other + vectors_ * other_, *const out = present + vectors_;
-    V* const scratch = out + vectors_ * values_ + kSize;
+    V *const totals = out + vectors_ * values_ + kSize, *const scratch = totals + code_.totals;
     T shift[kMostAxes];
     for (int c = 0; c < search_.tree.d; ++c) shift[c] = search_.images.shift(block.image, c);
 
@@ -61,7 +62,7 @@ class Evaluator {
       gather_queries(block, first, vectors, own, present);
       gather_points(block.points + first * kSize, vectors, other, scratch + code_.scratch);
       call_compiled(code_.entry, CompiledBlock<T>{vectors, own, other, present, parameters_, shift,
-                                                  scratch, out});
+                                                  scratch, out, totals});
 
       const V *reals = out, *integers = out + reals_;
       const auto values_of = [&](ValueCounts counts) {
@@ -77,7 +78,8 @@ class Evaluator {
       take(for_queries, values_of(code_.for_other));
       // Both ways of a pair with itself are the same one.
       const T weight = block.is_diagonal ? 0.5 : 1;
-      add_totals(values_of({code_.totals, 0}), weight);
+      for (int64_t c = 0; c < code_.totals; ++c)
+        deposits_[code_.deposited + c].add(weight * sum_of_lanes<T>(totals[c]));
       add_deposits(values_of({code_.deposits, code_.deposits}), weight);
     }
   }
@@ -116,14 +118,6 @@ class Evaluator {
         QuadRows<T>::copy(row, code_.other, rows + (numbers[i] = i) * other_);
       }
       gather(rows, size_t(other_), numbers);
-    }
-  }
-
-  void add_totals(const PackedValues<T>& values, T weight) const {
-    for (int64_t c = 0; c < code_.totals; ++c) {
-      V total{};
-      for (int v = 0; v < values.vectors; ++v) total += values.reals[v * values.stride + c];
-      deposits_[code_.deposited + c].add(weight * sum_of_lanes<T>(total));
     }
   }
 

@@ -22,6 +22,9 @@ constexpr double kSlices = 4;
 constexpr double kMostColumnsPerRadius = 6;
 // With more rows in a cell, a tree is faster, unless most of them are neighbours.
 constexpr double kMostCrowding = 24;
+// Rows often come sorted by their first coordinates. The grid keeps the order of axes whose lengths
+// are within this factor, so that sorting moves the rows less far.
+constexpr double kOwnOrderBonus = 1.25;
 constexpr int kMostSamples = 512;
 constexpr int kMostRows = 1 << 28;  // So that a cell's number fits in int32.
 
@@ -56,8 +59,9 @@ Extent without_outliers(Extent extent, const std::vector<Position>& sample) {
   return extent;
 }
 
-// The side of cubes of which `count` cover these ascending lengths. A shorter length takes one.
-double side_of(const Position& lengths, double count) {
+// The side of cubes of which `count` cover these lengths. A shorter length takes one.
+double side_of(Position lengths, double count) {
+  std::ranges::sort(lengths);
   double side = 0;
   for (int flat = 0; flat < kColumnAxes; ++flat) {
     double logarithm = -std::log(count);
@@ -114,14 +118,14 @@ ColumnGrid choose_grid(Strided<T> rows, int m, int d, const Extent& extent, T ra
   const std::vector<Position> sample = sample_of(rows, m, d);
   const Extent bulk = without_outliers(extent, sample);
   const auto length = [&](int c) { return bulk.high[c] - bulk.low[c]; };
-  std::ranges::sort(grid.axes, {}, [&](int c) { return std::pair(length(c), c); });
+  std::ranges::sort(grid.axes, {}, [&](int c) { return length(c) * std::pow(kOwnOrderBonus, c); });
   Position lengths;
   for (int g = 0; g < kColumnAxes; ++g) {
     const int c = grid.axes[g];
     lengths[g] = length(c), grid.origin[g] = T(bulk.low[c]);
     grid.low[g] = extent.low[c], grid.high[g] = extent.high[c];
   }
-  if (!(lengths.back() <= most_length * most_length)) return grid;
+  if (!(std::ranges::max(lengths) <= most_length * most_length)) return grid;
 
   const double cubes =
       std::min(extent.rows * clumping(grid, lengths, sample) / (kRowsPerLane * kLanes<T>),

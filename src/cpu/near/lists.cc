@@ -13,10 +13,15 @@ class Lister {
   using Block = NearBlock<T>;
   // More queries would spread the cost of an image further, and their lists would leave the cache.
   static constexpr int kSlots = 64;
+  // Sorting this many neighbours is faster than keeping the best few of them as they come.
+  static constexpr int64_t kLeastPool = 96;
 
  public:
   Lister(const SearchProblem& problem, const NearSearch<T>& search)
-      : problem_(problem), search_(search), results_(problem, search.batch, search.images) {
+      : problem_(problem),
+        search_(search),
+        results_(problem, search.batch, search.images),
+        sources_(search.batch[problem.sources].first) {
     if (problem.k) results_.numbers.sort();
   }
 
@@ -29,7 +34,7 @@ class Lister {
 
   void neighbours(Places places) {
     const int slots = std::clamp<int64_t>((1 << 16) / problem_.k, 1, kSlots);
-    Smallest<T> best(slots, problem_.k, INT64_MAX);
+    Smallest<T> best(slots, std::max(problem_.k, kLeastPool), INT64_MAX);
     for_strips(places, slots, [&] {
       best.clear(size());
       find([&](const Block& block) { offer(block, best); });
@@ -83,28 +88,31 @@ class Lister {
     }
     // At most a query itself is left out, and that has its own place.
     const bool may_be_own = problem_.space.mutual && block.image == search_.images.centre();
-    for (int b = 0; b < block.bundles; ++b) {
-      const int place = block.queries[b], slot = place - strip_.begin;
-      using Bundle = Vec<int32_t, Block::kBundle>;
-      Bundle points;
-      std::memcpy(&points, block.points + b * Block::kBundle, sizeof points);
-      const auto same = bit_cast<Pack<int64_t, Block::kBundle / 2>>(points == place);
-      const bool has_own = (same[0] | same[Block::kBundle / 2 - 1]) != 0;
-      counts_[slot] +=
-          std::min(block.sizes[b], Block::kBundle) - (has_own & may_be_own & (own_[slot] >= 0));
-    }
+    block.for_each_query([&](int query, int first, int count) {
+      const int slot = query - strip_.begin;
+      uint32_t own = 0;
+      for (int i = 0; may_be_own && own_[slot] >= 0 && i < count; i += kLanes<int32_t>)
+        own |= bits_of(load(block.points + first + i) == query) & first_bits(count - i);
+      counts_[slot] += count - (own != 0);
+    });
   }
 
   void offer(const Block& block, Smallest<T>& best) {
     const int image = results_.numbers.of(block.image);
     T distances[Block::kMostPairs + Block::kSpare];
     search_.measure(block, distances);
-    block.for_each_pair(0, block.bundles, [&](int bundle, int pair) {
-      const int slot = block.queries[bundle] - strip_.begin;
-      const int point = search_.point(block.points[pair]);
-      if (!allows(slot, point, image)) return;
-      ++counts_[slot];
-      best.offer_to_pool(slot, Candidate<T>::at(distances[pair], int64_t{point} << 32 | image));
+    int32_t points[Block::kMostPairs + Block::kSpare];
+    search_.for_points(block, [&](int pair, int point) { points[pair] = point; });
+    block.for_each_query([&](int query, int first, int count) {
+      const int slot = query - strip_.begin, own = own_[slot];
+      counts_[slot] += count;
+      best.offer_to_pool(slot, count, [&](int64_t i) JAXOPS_LAMBDA {
+        using Entry = Candidate<T>;
+        const int64_t point = points[first + i];
+        if (point == own && !allows(slot, own, image)) return --counts_[slot], Entry{};
+        // A distance's bits are its key.
+        return Entry{bit_cast<typename Entry::Key>(distances[first + i]), point << 32 | image};
+      });
     });
   }
 
@@ -127,25 +135,27 @@ class Lister {
       list.size = std::min(size, list.room);
       if (list.size) quicksort(list.labels.data(), sorted.data(), size, list.size);
     };
-    const auto make_room = [&](int slot) __attribute__((noinline)) {
+    const auto make_room = [&](int slot, int count) __attribute__((noinline)) {
       List<Label>& list = lists[slot];
       if (list.size / 2 > list.room)
         settle(slot), std::copy_n(sorted.data(), list.size, list.labels.data());
-      list.labels.resize(std::max<size_t>({list.labels.size(), 2 * size_t(list.size), 128}) + 16);
+      list.labels.resize(
+          std::max<size_t>({list.labels.size(), 2 * size_t(list.size + count), 128}) +
+          kLanes<Label>);
     };
     const typename NearSearch<T>::Take take = [&](const Block& block) {
       const int image = results_.numbers.of(block.image), bits = image_bits_;
       Label labels[Block::kMostPairs + Block::kSpare];
       search_.for_points(block,
                          [&](int pair, Label point) { labels[pair] = point << bits | image; });
-      for (int b = 0; b < block.bundles; ++b) {
-        const int slot = block.queries[b] - strip_.begin;
-        List<Label>& list = lists[slot];
-        if (list.size + Block::kBundle + 16 > std::ssize(list.labels)) [[unlikely]]
-          make_room(slot);
-        std::copy_n(labels + b * Block::kBundle, Block::kBundle, list.labels.data() + list.size);
-        list.size += std::min(block.sizes[b], Block::kBundle);
-      }
+      block.for_each_query([&](int query, int first, int count) {
+        List<Label>& list = lists[query - strip_.begin];
+        if (list.size + count + kLanes<Label> > std::ssize(list.labels)) [[unlikely]]
+          make_room(query - strip_.begin, count);
+        for (int i = 0; i < count; i += kLanes<Label>)
+          store(list.labels.data() + list.size + i, load(labels + first + i));
+        list.size += count;
+      });
     };
 
     for_strips(places, kSlots, [&] {
@@ -186,35 +196,19 @@ class Lister {
   void put_pairs(int query, int64_t first, const Label* labels, int64_t size) {
     if (size == 0) return;
     const int bits = image_bits_;
-    const auto put_ends = [&]<class Index>(Index* sources) {
-      Index* const points = static_cast<Index*>(results_.indices.data) + first;
-      for (int64_t s = 0; s < size; ++s) sources[first + s] = query, points[s] = labels[s] >> bits;
-    };
-    void* const sources = search_.batch[problem_.sources].first.data;
-    results_.indices.dtype == DType::kInt64 ? put_ends(static_cast<int64_t*>(sources))
-                                            : put_ends(static_cast<int32_t*>(sources));
-
-    const auto put_shifts = [&](auto d) {
-      int32_t* to = results_.shifts + first * d;
-      const uint32_t* const wraps = results_.point_wraps;
-      uint32_t of_image[kMostAxes] = {};
-      for (int64_t s = 0, last = -1; s < size; ++s, to += d) {
-        if (const int image = labels[s] & ((1 << bits) - 1); image != last) [[unlikely]] {
-          for (int c = 0; c < d; ++c)
-            of_image[c] =
-                results_.numbers.shift(image, c) + results_.query_wraps[int64_t{query} * d + c];
-          last = image;
-        }
-        for (int c = 0; c < d; ++c) to[c] = of_image[c] - wraps[int64_t{labels[s] >> bits} * d + c];
-      }
-    };
-    if (results_.shift_columns == 3) return put_shifts(std::integral_constant<int, 3>{});
-    if (results_.shift_columns) put_shifts(results_.shift_columns);
+    const auto point_of = [=](int64_t s) { return labels[s] >> bits; };
+    results_.with_indices(results_.indices + first, [&]<class Index>(Index* points) {
+      std::fill_n(static_cast<Index*>(sources_.data) + first, size, query);
+      for (int64_t s = 0; s < size; ++s) points[s] = point_of(s);
+    });
+    results_.put_shifts(first, query, size, point_of,
+                        [=](int64_t s) { return labels[s] & ((1 << bits) - 1); });
   }
 
   const SearchProblem& problem_;
   const NearSearch<T>& search_;
   SearchResults results_;
+  const Buffer sources_;
   int image_bits_ = 0;
 
   Places strip_{};

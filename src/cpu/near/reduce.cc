@@ -6,6 +6,7 @@
 
 #include "cpu/agenda.h"
 #include "cpu/near/evaluator.h"
+#include "cpu/near/extremes.h"
 #include "cpu/near/tiles.h"
 #include "cpu/pairs/pair_reduce.h"
 #include "cpu/pairs/reducers/deposits.h"
@@ -208,9 +209,9 @@ Job reduce_near_pairs(const FormulaProblem& problem) {
       case FormulaReducer::kSum:
         return reduce_with<T, RowSums<T>>(problem);
       case FormulaReducer::kLogSumExp:
-        return reduce_with<T, RowStates<T, LogSumState<T>>>(problem);
+        return reduce_with<T, RowExtremes<T, LogSumRule<T>>>(problem);
       default:
-        return reduce_with<T, RowStates<T, LeastState<T>>>(problem);
+        return reduce_with<T, RowExtremes<T, LeastRule<T>>>(problem);
     }
   });
 }

@@ -1,6 +1,7 @@
 #include "cpu/near/search.h"
 
 #include "cpu/near/sweep.h"
+#include "cpu/quads.h"
 
 namespace jaxops::cpu {
 
@@ -109,29 +110,27 @@ template <class T>
 void NearSearch<T>::measure(const NearBlock<T>& block, T* distances) const {
   using V = Vec<T>;
   const Pack<T, kMostAxes> offset = offset_of(block.image);
-  const auto coordinate = [&](int place, int c) {
-    return columns ? columns.coordinates[c][place] : tree.rows[int64_t{place} * tree.d + c];
-  };
+  const size_t stride = columns ? 1 : tree.d;
   Probe<VectorBackend<T>> probe{groups.ruler(), tree.d, {}, {}};
+  Pack<V, kMostAxes> queries{}, points{};
   for (int first = 0; first < block.bundles * block.kBundle; first += kLanes<T>) {
-    Pack<V, kMostAxes> queries, points;
-    for (int b = 0; b < block.kBundlesPerVector; ++b) {
-      const T* query = position(block.queries[first / block.kBundle + b]);
-      for (int c = 0; c < tree.d; ++c) {
-        for (int lane = b * block.kBundle; lane < (b + 1) * block.kBundle; ++lane) {
-          reinterpret_cast<T*>(&queries[c])[lane] = query[c];
-          reinterpret_cast<T*>(&points[c])[lane] = coordinate(block.points[first + lane], c);
-        }
-      }
+    const T* rows[NearBlock<T>::kBundlesPerVector];
+    for (int b = 0; b < block.kBundlesPerVector; ++b)
+      rows[b] = position(block.queries[first / block.kBundle + b]);
+    V states{}, widest{};
+    for (int c = 0; c < tree.d; ++c) {
+      const T* const axis = columns ? columns.coordinates[c] : tree.rows + c;
+      points[c] = by_lanes<T>([&](int i) { return axis[block.points[first + i] * stride]; });
+      queries[c] = by_lanes<T>([&](int i) { return rows[i / block.kBundle][c]; });
+      const V difference = (points[c] + min(offset[c], T(0))) - (queries[c] - max(offset[c], T(0)));
+      states = Ruler<T>::step(Norm::kEuclidean, states, difference);
+      widest = max(widest, abs(difference));
     }
-    probe.move(queries, [&](int c) { return offset[c]; });
-    V states{};
-    for (int c = 0; c < tree.d; ++c)
-      states =
-          Ruler<T>::step(probe.ruler.norm, states, (points[c] + probe.back[c]) - probe.queries[c]);
     const V plain = groups.plain_distances(states);
     store(distances + first, plain);
-    for (uint32_t doubted = groups.doubts(states); doubted; doubted &= doubted - 1) {
+    uint32_t doubted = groups.doubts(states) & bits_of(widest != 0);
+    if (doubted) probe.move(queries, [&](int c) { return offset[c]; });
+    for (; doubted; doubted &= doubted - 1) {
       const int lane = std::countr_zero(doubted);
       T row[kMostAxes];
       for (int c = 0; c < tree.d; ++c) row[c] = points[c][lane];
@@ -148,10 +147,10 @@ void NearSearch<T>::diagonal(std::span<const Places> queries, BlockPacker<T>& pa
   packer.turn_to(images.centre(), true);
   for (const auto [begin, end] : queries) {
     for (int place = begin; place < end; ++place) {
-      const T* row = position(place);
-      packer.aim(0, place);
-      packer.add(0, Vec<int32_t>{} + place, std::all_of(row, row + tree.d, is_finite<T>));
-      packer.empty_lists(1);
+      const bool is_found =
+          columns ? place < columns.grid.finite
+                  : std::all_of(position(place), position(place) + tree.d, is_finite<T>);
+      if (is_found) packer.add_itself(place);
     }
   }
 }

@@ -99,11 +99,15 @@ class ColumnSorter {
     }
   }
 
+  // It also clears its share of the result.
   void measure(int64_t number, int64_t piece) {
     Pack<V, 2> ranges[kColumnAxes];
     for (auto& range : ranges) range = {infinity<V>(), -infinity<V>()};
+    const Set set = set_of(number);
+    std::fill(set.words + layout_.size * piece / parts_,
+              set.words + layout_.size * (piece + 1) / parts_, 0);
     Extent extent;
-    for_vectors(set_of(number), piece, [&](int, const V* x, auto finite) {
+    for_vectors(set, piece, [&](int, const V* x, auto finite) {
       for (int c = 0; c < kColumnAxes; ++c) {
         const V known = finite ? x[c] : quiet_nan<V>();
         ranges[c] = {min(known, ranges[c][0]), max(known, ranges[c][1])};
@@ -163,7 +167,6 @@ class ColumnSorter {
     const Entry* const entries = entries_.get() + number * problem_.m;
 
     int top = 0;
-    std::fill(starts + first, starts + end, 0);
     for (int64_t piece = 0; piece < parts_; ++piece) {
       const int32_t* own = bands_of(number, piece) + band;
       top += own[0] - first_row(piece);
@@ -183,11 +186,9 @@ class ColumnSorter {
         order[--starts[entries[i].cell]] = entries[i].index;
     }
 
-    const int spare = end == bands.cells ? kLanes<T> : 0;
-    for (int c = 0; c < kColumnAxes; ++c) {
+    for (int c = 0; c < problem_.d; ++c) {
       T* const plane = reinterpret_cast<T*>(set.words + layout_.coordinates + c * layout_.plane);
-      for (int i = top; c < problem_.d && i < bottom; ++i) plane[i] = set.rows[order[i]][c];
-      std::fill(plane + (c < problem_.d ? bottom : top), plane + bottom + spare, T(0));
+      for (int i = top; i < bottom; ++i) plane[i] = set.rows[order[i]][c];
     }
   }
 

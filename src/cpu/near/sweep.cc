@@ -124,33 +124,55 @@ class Sweep {
     return std::memcpy(&words, &cells, sizeof cells), words;
   }
 
-  // The runs' bounds come as cells. What is left of a long run takes their place, as places.
-  __attribute__((noinline)) void test(int runs) {
-    const Columns<T> columns = columns_;
+  // The runs' bounds come as cells. This drops the empty runs and lists the long ones, so that
+  // the loop that tests them has little else to do.
+  JAXOPS_INLINE std::pair<int, int> look_up(int runs) {
+    const int32_t* const starts = columns_.starts;
+    for (int r = 0; r < runs; ++r) {
+      begins_[r] = starts[begins_[r]], ends_[r] = starts[ends_[r]];
+      run_floors_[r] = floors_[lanes_[r]];
+    }
+    int kept = 0, long_runs = 0;
+    for (int r = 0; r < runs; r += kLanes<int32_t>) {
+      const Words begin = max(load(begins_ + r), load(run_floors_ + r)), lanes = load(lanes_ + r);
+      const Words end = min(max(load(ends_ + r), Words{}), Words{} + columns_.m);
+      const uint32_t has_rows = bits_of(end > begin) & first_bits(runs - r);
+      const Words length = end > begin ? end - begin : 0;
+      const uint32_t is_long = bits_of(length > kLanes<T>) & has_rows;
+      const auto keep = [](int32_t* to, Words words, uint32_t bits) {
+        store(to, only_lanes<int32_t>(words, bits));
+      };
+      keep(long_.begins + long_runs, begin, is_long), keep(long_.ends + long_runs, end, is_long);
+      keep(long_.lanes + long_runs, lanes, is_long);
+      keep(begins_ + kept, begin, has_rows), keep(lanes_ + kept, lanes, has_rows);
+      keep(ends_ + kept, (1 << min(length, Words{} + kLanes<T>)) - 1, has_rows);
+      kept += std::popcount(has_rows), long_runs += std::popcount(is_long);
+    }
+    return {kept, long_runs};
+  }
+
+  __attribute__((noinline)) void test(int listed) {
+    const auto [runs, long_runs] = look_up(listed);
+    const T* const planes[] = {columns_.coordinates[0], columns_.coordinates[1],
+                               columns_.coordinates[2]};
     BlockPacker<T>& packer = packer_;
     const V limit = splat<V>(limit_);
     const V back[] = {splat<V>(back_[0]), splat<V>(back_[1]), splat<V>(back_[2])};
-    const auto test_vector = [&](size_t lane, int begin, int count) JAXOPS_LAMBDA {
+    const auto test_vector = [&](uint32_t lane, uint32_t begin, uint32_t among) JAXOPS_LAMBDA {
       V state{};
       JAXOPS_UNROLL
       for (int c = 0; c < kColumnAxes; ++c) {
-        const V point = load(columns.coordinates[c] + begin);
+        const V point = load(planes[c] + begin);
         const V difference = (kMovesPoints ? point + back[c] : point) - queries_[c][lane];
         state = c ? fma(difference, difference, state) : difference * difference;
       }
-      packer.add(lane, lane_numbers<int32_t>() + begin, bits_at_most(state, limit, count));
+      packer.add(lane, lane_numbers<int32_t>() + int(begin), bits_at_most(state, limit, among));
     };
-    int long_runs = 0;
-    for (int r = 0; r < runs; ++r) {
-      const int lane = lanes_[r], end = columns.start(ends_[r]);
-      const int begin = std::min(std::max(columns.start(begins_[r]), floors_[lane]), end);
-      test_vector(lane, begin, end - begin);
-      lanes_[long_runs] = lane, begins_[long_runs] = begin, ends_[long_runs] = end;
-      long_runs += end - begin > kLanes<T>;
-    }
+    for (int r = 0; r < runs; ++r) test_vector(lanes_[r], begins_[r], ends_[r]);
     for (int r = 0; r < long_runs; ++r) {
-      for (int begin = begins_[r] + kLanes<T>, end = ends_[r]; begin < end; begin += kLanes<T>)
-        test_vector(lanes_[r], begin, end - begin);
+      for (int begin = long_.begins[r] + kLanes<T>, end = long_.ends[r]; begin < end;
+           begin += kLanes<T>)
+        test_vector(long_.lanes[r], begin, first_bits(end - begin));
     }
   }
 
@@ -167,7 +189,11 @@ class Sweep {
 
   T queries_[kColumnAxes][kLanes<T>];
   int32_t floors_[kLanes<T>];  // The first place that each may find.
-  int32_t begins_[kMostRuns + 32], ends_[kMostRuns + 32], lanes_[kMostRuns + 32];
+  int32_t begins_[kMostRuns + 32], ends_[kMostRuns + 32], lanes_[kMostRuns + 32],
+      run_floors_[kMostRuns + 32];
+  struct {
+    int32_t begins[kMostRuns + 32], ends[kMostRuns + 32], lanes[kMostRuns + 32];
+  } long_;
 };
 
 }  // namespace

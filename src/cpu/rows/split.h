@@ -72,17 +72,17 @@ JAXOPS_INLINE Vec<K> only_lanes(Vec<K> keys, unsigned bits) {
 // A bit for each of the first `count` lanes. That may be more than there are, but not negative.
 JAXOPS_INLINE uint32_t first_bits(int count) { return (1u << std::min(count, 16)) - 1; }
 
-// Those of them in which a is at most b.
+// Of the lanes that `among` has a bit for, those in which a is at most b.
 template <class V>
-JAXOPS_INLINE uint32_t bits_at_most(V a, V b, int count) {
+JAXOPS_INLINE uint32_t bits_at_most(V a, V b, uint32_t among) {
 #if defined(__AVX512F__)
   if constexpr (sizeof a[0] == 4) {
-    return _mm512_mask_cmp_ps_mask(first_bits(count), a, b, _CMP_LE_OQ);
+    return _mm512_mask_cmp_ps_mask(among, a, b, _CMP_LE_OQ);
   } else {
-    return _mm512_mask_cmp_pd_mask(first_bits(count), a, b, _CMP_LE_OQ);
+    return _mm512_mask_cmp_pd_mask(among, a, b, _CMP_LE_OQ);
   }
 #else
-  return bits_of(a <= b) & first_bits(count);
+  return bits_of(a <= b) & among;
 #endif
 }
 

@@ -36,18 +36,53 @@ class SearchResults {
     put_index(batch_[problem_.counts].first, query, count);
   }
 
+  // Those of some pairs of one query, from the results' place `first` on.
+  void put_shifts(int64_t first, int64_t query, int64_t count, auto point_of, auto image_of) const {
+    const auto put = [&](auto d) {
+      int32_t* __restrict to = shifts + first * d;
+      uint32_t of_image[kMostAxes] = {};
+      for (int64_t s = 0, last = -1; s < count; ++s, to += d) {
+        if (const int image = image_of(s); image != last) [[unlikely]] {
+          for (int c = 0; c < d; ++c)
+            of_image[c] = numbers.shift(image, c) + query_wraps[query * d + c];
+          last = image;
+        }
+        const uint32_t* const wraps = point_wraps + int64_t{point_of(s)} * d;
+        for (int c = 0; c < d; ++c) to[c] = of_image[c] - wraps[c];
+      }
+    };
+    if (shift_columns == 3) return put(std::integral_constant<int, 3>{});
+    if (shift_columns) put(shift_columns);
+  }
+
+  // Calls put(the elements of some indices) with their own type.
+  static JAXOPS_INLINE void with_indices(Buffer buffer, auto put) {
+    buffer.dtype == DType::kInt64 ? put(static_cast<int64_t*>(buffer.data))
+                                  : put(static_cast<int32_t*>(buffer.data));
+  }
+
   // A query's k neighbours, from a row of `best`. Without `are_labels`, that has indices alone.
   template <class T>
   void put_neighbours(int query, Smallest<T>& best, int row, bool are_labels) const {
-    T* distances = static_cast<T*>(batch_[problem_.distances].first.data);
-    best.for_each(row, [&](int64_t slot, Candidate<T> entry) {
-      const int64_t at = query * problem_.k + slot, point = entry.index >> (are_labels ? 32 : 0);
-      distances[at] = entry.stored_value();
-      put_index(indices, at, entry.is_missing() ? problem_.m : point);
-      for (int c = 0; c < shift_columns; ++c)
-        shifts[at * shift_columns + c] =
-            entry.is_missing() ? 0 : shift(query, point, entry.index, c);
+    const int64_t k = problem_.k, first = query * k;
+    T* const distances = static_cast<T*>(batch_[problem_.distances].first.data) + first;
+    if (!are_labels) {
+      return best.for_each(row, [&](int64_t s, Candidate<T> entry) {
+        distances[s] = entry.stored_value();
+        put_index(indices, first + s, entry.stored_index(problem_.m));
+      });
+    }
+    const std::span<const Candidate<T>> found = best.sorted_pool(row);
+    const int64_t count = std::min<int64_t>(found.size(), k);
+    const auto point_of = [=](int64_t s) { return found[s].index >> 32; };
+    with_indices(indices + first, [&](auto* points) {
+      for (int64_t s = 0; s < count; ++s)
+        distances[s] = found[s].stored_value(), points[s] = point_of(s);
+      std::fill(points + count, points + k, problem_.m);
     });
+    std::fill(distances + count, distances + k, infinity<T>());
+    put_shifts(first, query, count, point_of, [=](int64_t s) { return int(found[s].index); });
+    std::fill_n(shifts + (first + count) * shift_columns, (k - count) * shift_columns, 0);
   }
 
   ImageNumbers numbers;

@@ -31,7 +31,8 @@ struct CompiledBlock {
   const Vec<T>* present;     // [vector]: all bits are set in the lanes that have a pair.
   const T *parameters, *shift;
   Vec<T>* scratch;
-  Vec<T>* out;  // [vector][value]
+  Vec<T>* out;     // [vector][value], but for the totals.
+  Vec<T>* totals;  // Of all the vectors, lane by lane.
 };
 
 // Calls a formula's entry with the one of those that it takes.

@@ -71,10 +71,18 @@ class Smallest {
     list[0] = {enters ? keys : held.keys, enters ? indices : held.indices};
   }
 
-  // For one row, if the indices need more than 32 bits.
-  JAXOPS_INLINE void offer_to_pool(int row, Entry entry) {
-    if (entry.key <= slots_[unsigned(row) / kLanes<T>].keys[unsigned(row) % kLanes<T>])
-      push(row, entry);
+  // Some entries for one row, if the indices need more than 32 bits. They may be missing.
+  JAXOPS_INLINE void offer_to_pool(int row, int64_t count, auto entry_at) {
+    Pool& pool = pools_[row];
+    for (int64_t i = 0; i < count;) {
+      const Key limit = std::min<Key>(bar(row).keys[unsigned(row) % kLanes<T>], Entry::kNan);
+      Entry* end = pool.entries + pool.size;
+      for (const int64_t last = std::min(count, i + pool.full - pool.size); i < last; ++i) {
+        const Entry entry = entry_at(i);
+        end->key = entry.key, end->index = entry.index, end += entry.key <= limit;
+      }
+      if ((pool.size = end - pool.entries) == pool.full) settle(row, false);
+    }
   }
 
   // Lanes run across the own rows: other row j has its values from j * stride on.
@@ -132,9 +140,13 @@ class Smallest {
         visit(s, Entry{list[s].keys[row % kLanes<T>], list[s].indices[row % kLanes<T>]});
       return;
     }
+    const std::span<const Entry> found = sorted_pool(row);
+    for (int64_t s = 0; s < k_; ++s) visit(s, s < std::ssize(found) ? found[s] : Entry{});
+  }
+  // Those that are not missing, if the indices need more than 32 bits.
+  std::span<const Entry> sorted_pool(int row) {
     settle(row, true);
-    for (int64_t s = 0; s < k_; ++s)
-      visit(s, s < pools_[row].size ? pools_[row].entries[s] : Entry{});
+    return {pools_[row].entries, size_t(pools_[row].size)};
   }
 
   // Stores each own row's k in order, `stride` apart, among `count` indices.

@@ -1,5 +1,5 @@
-// The reducers, as they take the values of packed pairs. Each keeps a state for every row of a
-// side.
+// The sum of the values of packed pairs. Like the reducers of extremes.h, it keeps a state for
+// every row of a side.
 //
 //   clear(begin, end)                 starts the states of some rows
 //   add_to_queries(values, top)       adds each value to its pair's query, whose row is `top` on
@@ -12,7 +12,7 @@
 #include "cpu/memory.h"
 #include "cpu/near/bundles.h"
 #include "cpu/near/search.h"
-#include "ops/reducers/blocks.h"
+#include "ops/reducers/sum.h"
 
 namespace jaxops::cpu {
 
@@ -24,6 +24,17 @@ struct PackedValues {
   int first_bundle, vectors;
   const Vec<T>*reals, *integers;
   int64_t stride;  // From one vector's values to the next one's.
+
+  // Of a vector's lanes: the places of one side's rows.
+  template <bool kOfQueries>
+  JAXOPS_INLINE auto places(int vector) const {
+    const int bundle = first_bundle + vector * block.kBundlesPerVector;
+    const int32_t* first =
+        kOfQueries ? block.queries + bundle : block.points + bundle * block.kBundle;
+    return [first](unsigned lane) JAXOPS_LAMBDA -> uint32_t {
+      return first[kOfQueries ? lane / NearBlock<T>::kBundle : lane];
+    };
+  }
 
   // Calls visit(query, point, a function from a column of `values` to the pair's element).
   JAXOPS_INLINE void for_each_pair(const Vec<T>* values, auto visit) const {
@@ -163,70 +174,6 @@ class RowSums {
   const int64_t quads_;
   const std::shared_ptr<QuadSum<T>[]> reals_;
   const std::shared_ptr<Word[]> integers_;
-};
-
-// The other reducers, whose states are those of ops/reducers/blocks.h.
-template <class T, class State>
-class RowStates {
-  static constexpr bool kHasLabels = std::is_same_v<State, LeastState<T>>;
-
- public:
-  RowStates(int64_t rows, ValueCounts counts)
-      : columns_(counts.reals), states_(allocate<State>(rows * columns_)) {}
-
-  static int64_t bytes_per_row(ValueCounts counts) { return counts.reals * sizeof(State); }
-
-  void clear(int64_t begin, int64_t end) { std::fill(states(begin), states(end), State{}); }
-
-  void add_to_queries(const PackedValues<T>& values, int64_t top) {
-    values.for_each_pair(values.reals, [&](int query, int point, auto value) {
-      add(top + query, value, {kHasLabels ? values.search.point(point) : 0, values.block.image});
-    });
-  }
-  // Only where the queries are the points, which see them in the opposite image.
-  void add_to_points(const PackedValues<T>& values, int64_t top) {
-    const int opposite = 2 * values.search.images.centre() - values.block.image;
-    values.for_each_pair(values.reals, [&](int query, int point, auto value) {
-      add(top + point, value, {kHasLabels ? values.search.point(query) : 0, opposite});
-    });
-  }
-
-  void merge(int64_t row, int64_t other) {
-    for (int64_t c = 0; c < columns_; ++c) states(row)[c].merge(states(other)[c]);
-  }
-
-  void finish(int64_t row, const SideResults& results, int64_t at,
-              const NearSearch<T>& search) const {
-    T* const to = static_cast<T*>(results.values.first.data);
-    for (int64_t c = 0, i = at * results.values.stride; c < columns_; ++c, ++i) {
-      const State& state = states(row)[c];
-      if constexpr (kHasLabels) {
-        const bool exists = state.label.index != State::kNone;
-        to[i] = Candidate<T>::at(state.value, 0).stored_value();
-        put_index(results.second.first, i, exists ? state.label.index : search.tree.m);
-        for (int a = 0, d = search.tree.d; a < d; ++a) {
-          static_cast<int32_t*>(results.shifts.data)[i * d + a] =
-              exists ? search.images.shift(state.label.image, a) : 0;
-        }
-      } else {
-        to[i] = state.sum.shift;
-        static_cast<T*>(results.second.first.data)[i] = state.sum.weights.total;
-      }
-    }
-  }
-
- private:
-  State* states(int64_t row) const { return states_.get() + row * columns_; }
-
-  JAXOPS_INLINE void add(int64_t row, auto value, PairLabel label) {
-    for (int64_t c = 0; c < columns_; ++c) {
-      if (!kHasLabels || to_bits(value(c)) != Candidate<T>::kAbsentBits)
-        states(row)[c].add(value(c), label);
-    }
-  }
-
-  const int64_t columns_;
-  const std::shared_ptr<State[]> states_;
 };
 
 }  // namespace jaxops::cpu
