@@ -11,9 +11,12 @@ OURS = "jaxops15"
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """One way to do a case's work. `function` takes the case's arrays as `library`'s own."""
+    """One way to do a case's work. `function` takes the case's arrays as `library`'s own.
 
-    library: Literal["jax", "torch", "numpy"]
+    With "clock" it takes NumPy's, times the work itself, and returns the seconds.
+    """
+
+    library: Literal["jax", "torch", "numpy", "clock"]
     function: Callable[..., Any]
 
 

@@ -161,6 +161,32 @@ def _rbf() -> Case:
     return _case("RBF", formula, _value, {"kernel_matmul": Contender("jax", jax.jit(built_in))})
 
 
+def _energy() -> Case:
+    """The peer gets the bodies twice, and so cannot know that the two sides are the same."""
+
+    def potential(a: Any, b: Any) -> Array:
+        return -a[1] * b[1] * jax.lax.rsqrt(_square(a[0] - b[0]) + 0.01)
+
+    def energy(x: Any, y: Any) -> Array:
+        return jaxops15.pair_reduce(potential, x, y).sum()
+
+    def inputs() -> list[np.ndarray]:
+        rng = np.random.default_rng(0)
+        return [rng.standard_normal((_ROWS, 3), np.float32), rng.random(_ROWS, np.float32)] * 2
+
+    def error(*arrays: np.ndarray) -> Callable[[Any], float]:
+        with jax.enable_x64():
+            bodies: Any = [*map(jnp.float64, arrays[:2])]
+            expected = np.asarray(_by_rows(potential, bodies, bodies).sum())
+        return lambda found: worst(found[0], expected)
+
+    ours = jax.jit(jax.value_and_grad(lambda x, masses, *_: energy((x, masses), (x, masses))))
+    peer = Contender("jax", jax.jit(lambda *arrays: [energy(arrays[:2], arrays[2:])]))
+    contenders = {OURS: Contender("jax", ours), "the value, of all ordered pairs": peer}
+    name = f"pair_reduce {_ROWS} x {_ROWS}, gravitational energy and forces"
+    return Case(name, inputs, contenders, error, target=0.5)
+
+
 def cases(gpu: bool) -> Iterator[Case]:
     for formula in FORMULAS:
         for use, label in ((_value, formula.name), (_gradients, f"{formula.name}, both gradients")):
@@ -172,4 +198,5 @@ def cases(gpu: bool) -> Iterator[Case]:
             yield _case(label, formula, use, peers)
         alone = {"the value alone": _contender(_value, jaxops15.pair_reduce, formula)}
         yield _case(f"{formula.name}, value and gradients", formula, _everything, alone)
+    yield _energy()
     yield _rbf()

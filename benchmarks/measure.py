@@ -29,6 +29,7 @@ class Runner:
     call: Callable[[], Any]
     wait: Callable[[Any], Any] = lambda result: result
     fetch: Callable[[Any], Any] = lambda result: result  # To NumPy arrays.
+    is_clock: bool = False  # Whether a call returns its seconds.
 
 
 def on_gpu() -> bool:
@@ -40,8 +41,9 @@ def cores() -> int:
 
 
 def _runner(contender: Contender, arrays: Sequence[np.ndarray]) -> Runner:
-    if contender.library == "numpy":
-        return Runner(functools.partial(contender.function, *arrays))
+    if contender.library in ("numpy", "clock"):
+        call = functools.partial(contender.function, *arrays)
+        return Runner(call, is_clock=contender.library == "clock")
     if contender.library == "jax":
         call = functools.partial(contender.function, *jax.device_put(list(arrays)))
         return Runner(call, jax.block_until_ready, jax.device_get)
@@ -99,6 +101,8 @@ def _on_every_core(function: Callable[..., np.ndarray], parts: Sequence[Sequence
 
 def _time(runner: Runner, calls: int) -> float:
     """Seconds per call. A GPU's calls are queued, so that launching them hides behind the work."""
+    if runner.is_clock:
+        return runner.call()
     start = time.perf_counter()
     for i in range(calls):
         result = runner.call()
@@ -119,7 +123,7 @@ def _take_turns(runners: Mapping[str, Runner], peers: Collection[str], rounds: i
                 seconds[name] = [latest[name]]
                 continue
             time.sleep(_PAUSE_SECONDS)
-            if latest[name] < _TURN_SECONDS:
+            if latest[name] < _TURN_SECONDS and not runner.is_clock:
                 _time(runner, 1)  # Wakes its threads and fills the caches.
             latest[name] = _time(runner, max(int(_TURN_SECONDS / latest[name]), 1))
             seconds[name].append(latest[name])
@@ -137,7 +141,9 @@ def measure(
         error = case.error(*arrays)
         runners, errors, absent = {}, {}, dict(dropped)
         for name, contender in case.contenders.items():
-            if name in absent or not importlib.util.find_spec(contender.library):
+            if name in absent or (
+                contender.library == "torch" and not importlib.util.find_spec("torch")
+            ):
                 continue
             try:
                 runner = _runner(contender, arrays)
@@ -151,7 +157,7 @@ def measure(
                 continue
             finally:
                 trying(None)
-            runners[name], errors[name] = runner, error(result)
+            runners[name], errors[name] = runner, None if runner.is_clock else error(result)
             del result
 
         peers = [name for name in runners if name != OURS]

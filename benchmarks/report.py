@@ -23,6 +23,8 @@ def _milliseconds(contender: Row) -> str:
 
 
 def _error(contender: Row) -> str:
+    if contender["error"] is None:
+        return ""
     return (
         f"{contender['error']:.0e}".replace("e-0", "e-").replace("0e+00", "0").replace("e+0", "e")
     )
@@ -56,7 +58,8 @@ def draw(rows: Sequence[Row], machine: dict[str, Any], path: str) -> None:
     for i, row in enumerate(rows):
         panel = figure.add_subplot(height, columns, i + 1, xscale="log", yscale="log")
         errors = []
-        for name, result in row["contenders"].items():
+        results = {name: own for name, own in row["contenders"].items() if own["error"] is not None}
+        for name, result in results.items():
             errors.append(min(max(result["error"], 1e-17), 10))
             number = names.index(name)  # There are ten colours.
             marker, size = ("*", 140) if name == OURS else ("osD"[number // 10 % 3], 35)
@@ -65,7 +68,7 @@ def draw(rows: Sequence[Row], machine: dict[str, Any], path: str) -> None:
             )
         panel.set_title(textwrap.fill(row["case"], 40), fontsize=8)
         panel.set_ylim(min(*errors, 1e-7) / 10, 100)
-        times = [result["seconds"] * 1e3 for result in row["contenders"].values()]
+        times = [result["seconds"] * 1e3 for result in results.values()]
         panel.set_xlim(min(times) / 3.5, max(times) * 3.5)
         panel.xaxis.set_minor_formatter("")
         panel.tick_params(labelsize=8)
