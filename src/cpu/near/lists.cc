@@ -46,7 +46,7 @@ class Lister {
   }
 
   void pairs(Places places) {
-    image_bits_ = std::bit_width(2u * search_.images.centre());
+    image_bits_ = std::bit_width(unsigned(search_.images.count()));
     problem_.m << image_bits_ < INT32_MAX ? pairs_by<int32_t>(places) : pairs_by<int64_t>(places);
   }
 
@@ -167,9 +167,10 @@ class Lister {
         is_wanted |= list.room > 0;
       }
       if (is_wanted) find(take);
-      for (int slot = 0; slot < size(); ++slot)
-        settle(slot),
-            put_pairs(queries_[slot], lists[slot].offset, sorted.data(), lists[slot].size);
+      for (int slot = 0; slot < size(); ++slot) {
+        settle(slot);
+        put_pairs(queries_[slot], lists[slot].offset, sorted.data(), lists[slot].size);
+      }
     });
   }
 

@@ -39,17 +39,15 @@ class SearchResults {
   // Those of some pairs of one query, from the results' place `first` on.
   void put_shifts(int64_t first, int64_t query, int64_t count, auto point_of, auto image_of) const {
     const auto put = [&](auto d) {
-      int32_t* __restrict to = shifts + first * d;
-      uint32_t of_image[kMostAxes] = {};
-      for (int64_t s = 0, last = -1; s < count; ++s, to += d) {
-        if (const int image = image_of(s); image != last) [[unlikely]] {
-          for (int c = 0; c < d; ++c)
-            of_image[c] = numbers.shift(image, c) + query_wraps[query * d + c];
-          last = image;
+      uint32_t of_query[kMostAxes];
+      std::copy_n(query_wraps + query * d, int{d}, of_query);
+      numbers.with_shifts([&, to = shifts + first * d, all = point_wraps](auto shift_of) mutable {
+        for (int64_t s = 0; s < count; ++s, to += d) {
+          const uint32_t* const wraps = all + int64_t{point_of(s)} * d;
+          const int image = image_of(s);
+          for (int c = 0; c < d; ++c) to[c] = shift_of(image, c) + of_query[c] - wraps[c];
         }
-        const uint32_t* const wraps = point_wraps + int64_t{point_of(s)} * d;
-        for (int c = 0; c < d; ++c) to[c] = of_image[c] - wraps[c];
-      }
+      });
     };
     if (shift_columns == 3) return put(std::integral_constant<int, 3>{});
     if (shift_columns) put(shift_columns);
