@@ -28,7 +28,7 @@ class Evaluator {
   using V = Vec<T>;
   using Block = NearBlock<T>;
   static constexpr int kSize = Bundles<T>::kSize, kPerVector = Bundles<T>::kPerVector;
-  static constexpr int64_t kRoundBytes = 24 << 10, kMostVectors = kPlainRows;
+  static constexpr int64_t kRoundBytes = 24 << 10;
 
  public:
   Evaluator(const FormulaProblem& problem, const NearSearch<T>& search, const T* queries,
@@ -44,7 +44,7 @@ class Evaluator {
         reals_(code_.for_own.reals + code_.for_other.reals + code_.deposits),
         values_(reals_ + code_.for_own.integers + code_.for_other.integers + code_.deposits),
         vectors_(std::clamp<int64_t>(kRoundBytes / ((own_ + other_ + 1 + values_) * kVectorBytes),
-                                     1, kMostVectors)),
+                                     1, PackedValues<T>::kMostVectors)),
         room_((vectors_ * (own_ + other_ + 1 + values_) + kSize + code_.totals + code_.scratch +
                other_) *
               kVectorBytes) {}

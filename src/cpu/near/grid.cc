@@ -25,7 +25,7 @@ constexpr double kMostCrowding = 24;
 // Rows often come sorted by their first coordinates. The grid keeps the order of axes whose lengths
 // are within this factor, so that sorting moves the rows less far.
 constexpr double kOwnOrderBonus = 1.25;
-constexpr int kMostSamples = 512;
+constexpr int kLeastSamples = 32, kMostSamples = 512;
 constexpr int kMostRows = 1 << 28;  // So that a cell's number fits in int32.
 
 // Finite rows from all over the array.
@@ -83,7 +83,7 @@ void cut(ColumnGrid& grid, const Position& lengths, double width, double slices,
 // How many times denser the sample is around its own rows than on average.
 double clumping(ColumnGrid grid, const Position& lengths, const std::vector<Position>& sample) {
   const int count = sample.size();
-  if (count < 2) return 1;
+  if (count < kLeastSamples) return 1;
   cut(grid, lengths, side_of(lengths, count), 1, count);
   std::vector<int> cells(grid.sizes[0] * grid.sizes[1] * grid.sizes[2]);
   double meetings = 0;
@@ -144,6 +144,14 @@ bool is_too_crowded(const ColumnGrid& grid, double radius) {
   for (int g = 0; g < kColumnAxes; ++g)
     share *= std::min(radius * grid.sizes[g] / (grid.high[g] - grid.low[g]), 1.0);
   return grid.crowding > kMostCrowding && share < 0.5;
+}
+
+double rows_within(const ColumnGrid& grid, double radius) {
+  constexpr double kSide = 1.6;  // Of a cube as large as the unit ball.
+  double rows = grid.crowding - 1;
+  for (int g = 0; g < kColumnAxes; ++g)
+    rows *= grid.sizes[g] > 1 ? min<double>(kSide * radius * grid.scale[g], grid.sizes[g]) : 1;
+  return rows;
 }
 
 template ColumnGrid choose_grid(Strided<float>, int, int, const Extent&, float);

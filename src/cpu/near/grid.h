@@ -25,5 +25,7 @@ ColumnGrid choose_grid(Strided<T> rows, int m, int d, const Extent& extent, T ra
 
 // Once its crowding is known: whether a search would meet too many candidates in vain.
 bool is_too_crowded(const ColumnGrid& grid, double radius);
+// And about how many rows lie within the radius of one.
+double rows_within(const ColumnGrid& grid, double radius);
 
 }  // namespace jaxops::cpu

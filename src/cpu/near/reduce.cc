@@ -7,6 +7,7 @@
 #include "cpu/agenda.h"
 #include "cpu/near/evaluator.h"
 #include "cpu/near/extremes.h"
+#include "cpu/near/grid.h"
 #include "cpu/near/tiles.h"
 #include "cpu/pairs/pair_reduce.h"
 #include "cpu/pairs/reducers/deposits.h"
@@ -34,9 +35,11 @@ class NearReduction {
   static constexpr double kOverhead = 200;
   // With fewer queries than one for this many points, most of those are never reached.
   static constexpr int64_t kPointsPerQuery = 256;
-  // A further copy of the points' states needs this many candidates per point, to outweigh clearing
-  // and merging it.
-  static constexpr int64_t kCandidatesPerCopy = 2048, kMostCopiedBytes = 1 << 26;
+  // A further copy of the points' states needs so many pairs per point, to outweigh clearing and
+  // merging it. Fewer will do if it is small enough to stay in the cache.
+  static constexpr int64_t kPairsPerCopy = 64, kPairsPerSmallCopy = 12;
+  static constexpr int64_t kSmallCopyBytes = 1 << 18, kMostCopiedBytes = 1 << 26;
+  static constexpr int kCandidatesPerPair = 32;
 
  public:
   explicit NearReduction(const FormulaProblem& problem)
@@ -57,7 +60,9 @@ class NearReduction {
     const int64_t turns = both_sides_ ? agenda_.most_turns() : 1;
     copies_ = std::max<int64_t>(
         std::min({ceil_div(kEnoughTasks * turns, tiles_.size()),
-                  turns * tiles_.rows / kCandidatesPerCopy, kMostCopiedBytes / bytes, turns}),
+                  int64_t(pairs_per_point(turns) /
+                          (bytes <= kSmallCopyBytes ? kPairsPerSmallCopy : kPairsPerCopy)),
+                  kMostCopiedBytes / bytes, turns}),
         1);
     if (copies_ > 1) agenda_ = agenda_with(copies_);
 
@@ -88,6 +93,15 @@ class NearReduction {
   }
 
  private:
+  // A guess, from the first batch's density. A tree tells only how many tiles come near a point.
+  double pairs_per_point(int64_t turns) const {
+    const NearSearch<T> search(groups_, 0);
+    const double candidates = double(turns) * tiles_.rows;
+    if (!search.columns) return candidates / kCandidatesPerPair;
+    const double pairs = rows_within(search.columns.grid, search.radius) * problem_.n / problem_.m;
+    return min(pairs / (once_ ? 2 : 1), candidates);
+  }
+
   Agenda agenda_with(int64_t copies) const {
     Agenda agenda;
     const int64_t regions = agenda.add_parts(tiles_.region_count() * copies);

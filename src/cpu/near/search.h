@@ -50,7 +50,7 @@ class NearSearch {
   // Calls visit(code, offset) for each image that is searched.
   void for_images(Meeting meeting, auto visit) const {
     images.for_each(true, [&](int code) {
-      if (meeting != Meeting::kBothWays && code > images.centre()) return;
+      if (meeting != Meeting::kBothWays && code < images.centre()) return;
       visit(code, offset_of(code).values);
     });
   }

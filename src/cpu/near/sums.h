@@ -19,6 +19,8 @@ namespace jaxops::cpu {
 // One side's values, for some whole vectors of a block's pairs.
 template <class T>
 struct PackedValues {
+  static constexpr int kMostVectors = kPlainRows;  // Their totals are added plainly.
+
   const NearSearch<T>& search;
   const NearBlock<T>& block;
   int first_bundle, vectors;
@@ -48,8 +50,9 @@ struct PackedValues {
   }
 };
 
-// A row gets its terms one at a time, however many they are. So they are added at twice their
-// precision: a quad of float32 as float64, and one of float64 with what each addition rounds away.
+// The sums of one row's quad of values. A row gets its terms one at a time, however many they are.
+// So reals are added at twice their precision: float32 as float64, and float64 with what each
+// addition rounds away.
 template <class T>
 struct QuadSum;
 
@@ -80,100 +83,137 @@ struct alignas(32) QuadSum<double> {
 };
 
 // Integers wrap around.
-template <class T>
-class RowSums {
+template <std::unsigned_integral Word>
+struct QuadSum<Word> {
+  Vec<Word, 16 / sizeof(Word)> total;
+
+  JAXOPS_INLINE void add(const void* terms) {
+    QuadSum other;
+    std::memcpy(&other, terms, sizeof other), merge(other);
+  }
+  JAXOPS_INLINE void merge(const QuadSum& other) { total += other.total; }
+  Word value(int c) const { return total[c]; }
+};
+
+// Of the values of one kind, which come in the lanes of T. The spare columns of a row's last quad
+// take in whatever follows them.
+template <class T, class Value>
+class QuadSums {
   using V = Vec<T>;
-  using Word = typename Format<T>::Bits;
+  using Quad = QuadSum<Value>;
   static constexpr int kSize = Bundles<T>::kSize, kPerVector = Bundles<T>::kPerVector;
 
  public:
-  RowSums(int64_t rows, ValueCounts counts)
-      : counts_(counts),
-        quads_(ceil_div(counts.reals, kSize)),
-        reals_(allocate<QuadSum<T>>(rows * quads_)),
-        integers_(allocate<Word>(rows * counts.integers)) {}
+  QuadSums(int64_t rows, int64_t columns)
+      : columns_(columns), quads_(ceil_div(columns, kSize)), sums_(allocate<Quad>(rows * quads_)) {}
 
-  static int64_t bytes_per_row(ValueCounts counts) {
-    return ceil_div(counts.reals, kSize) * sizeof(QuadSum<T>) + counts.integers * sizeof(Word);
-  }
+  static int64_t bytes_per_row(int64_t columns) { return ceil_div(columns, kSize) * sizeof(Quad); }
 
-  void clear(int64_t begin, int64_t end) {
-    std::fill(reals_.get() + begin * quads_, reals_.get() + end * quads_, QuadSum<T>{});
-    std::fill(integers(begin), integers(end), 0);
-  }
+  explicit operator bool() const { return columns_; }
 
-  void add_to_queries(const PackedValues<T>& values, int64_t top) {
-    const int32_t* queries = values.block.queries + values.first_bundle;
-    for_squares(values, top, [&](int v, const auto& pairs, auto sum_of) JAXOPS_LAMBDA {
-      V totals = pairs[0] + pairs[1];
-      if constexpr (kSize == 4) totals += pairs[2] + pairs[3];
-      const T* terms = in_memory<T>(totals);
+  void clear(int64_t begin, int64_t end) { std::fill(row(begin), row(end), Quad{}); }
+
+  void add_to_queries(const PackedValues<T>& values, const V* first, int64_t top) {
+    const int32_t* const queries = values.block.queries + values.first_bundle;
+    const int last = values.vectors - 1, bundles = values.vectors * kPerVector;
+    // Then each addition would wait for the one before it.
+    const bool has_one_query = queries[0] == queries[bundles - 1] &&
+                               std::count(queries, queries + bundles, queries[0]) == bundles;
+    V held{};
+    for_squares(values, first, top, [&](int v, const auto& pairs, auto sum_of) JAXOPS_LAMBDA {
+      V totals = plus(pairs[0], pairs[1]);
+      if constexpr (kSize == 4) totals = plus(totals, plus(pairs[2], pairs[3]));
+      if (has_one_query) {
+        totals = held = v ? plus(held, totals) : totals;
+        if (v < last) return;
+      }
+      const T* const terms = in_memory<T>(totals);
       JAXOPS_UNROLL
       for (int b = 0; b < kPerVector; ++b)
         sum_of(queries[v * kPerVector + b]).add(terms + b * kSize);
     });
-    add_integers(values, [&](int query, int) { return top + query; });
   }
 
-  void add_to_points(const PackedValues<T>& values, int64_t top) {
-    const int32_t* points = values.block.points + values.first_bundle * kSize;
-    for_squares(values, top, [&](int v, const auto& pairs, auto sum_of) JAXOPS_LAMBDA {
-      const T* terms = in_memory<T>(pairs);
+  void add_to_points(const PackedValues<T>& values, const V* first, int64_t top) {
+    const int32_t* const points = values.block.points + values.first_bundle * kSize;
+    for_squares(values, first, top, [&](int v, const auto& pairs, auto sum_of) JAXOPS_LAMBDA {
+      const T* const terms = in_memory<T>(pairs);
       JAXOPS_UNROLL
       for (int i = 0; i < kLanes<T>; ++i)
         sum_of(points[v * kLanes<T> + i]).add(terms + i % kSize * kLanes<T> + i / kSize * kSize);
     });
-    add_integers(values, [&](int, int point) { return top + point; });
   }
 
-  void merge(int64_t row, int64_t other) {
-    for (int64_t q = 0; q < quads_; ++q) reals_[row * quads_ + q].merge(reals_[other * quads_ + q]);
-    for (int64_t c = 0; c < counts_.integers; ++c) integers(row)[c] += integers(other)[c];
+  void merge(int64_t into, int64_t other) {
+    for (int64_t q = 0; q < quads_; ++q) row(into)[q].merge(row(other)[q]);
   }
 
-  JAXOPS_INLINE void finish(int64_t row, const SideResults& results, int64_t at,
-                            const NearSearch<T>&) const {
-    T* const to = static_cast<T*>(results.values.first.data) + at * results.values.stride;
-    Word* const words = static_cast<Word*>(results.second.first.data) + at * results.second.stride;
-    for (size_t c = 0; c < size_t(counts_.reals); ++c)
-      to[c] = reals_[row * quads_ + c / kSize].value(c % kSize);
-    std::copy_n(integers(row), counts_.integers, words);
+  JAXOPS_INLINE void finish(int64_t from, const Operand& result, int64_t at) const {
+    Value* const to = static_cast<Value*>(result.first.data) + at * result.stride;
+    for (size_t c = 0; c < size_t(columns_); ++c) to[c] = row(from)[c / kSize].value(c % kSize);
   }
 
  private:
-  Word* integers(int64_t row) const { return integers_.get() + row * counts_.integers; }
+  Quad* row(int64_t number) const { return sums_.get() + number * quads_; }
 
-  // Calls visit(vector, its quads by pair, a function from a place to its sum). The last quad's
-  // spare columns take in whatever follows the values.
-  JAXOPS_INLINE void for_squares(const PackedValues<T>& values, int64_t top, auto visit) {
+  // Calls visit(vector, its quads by pair, a function from a place to its sum).
+  JAXOPS_INLINE void for_squares(const PackedValues<T>& values, const V* first, int64_t top,
+                                 auto visit) {
     const auto run = [&](auto quads) JAXOPS_LAMBDA {
       for (size_t q = 0; q < quads; ++q) {
-        QuadSum<T>* const sums = reals_.get() + top * quads + q;
-        const V* from = values.reals + q * kSize;
+        Quad* const sums = row(top) + q;
+        const V* from = first + q * kSize;
         for (int v = 0, vectors = values.vectors; v < vectors; ++v, from += values.stride) {
           typename Bundles<T>::Square columns;
           JAXOPS_UNROLL
           for (int c = 0; c < kSize; ++c) columns[c] = from[c];
           visit(v, Bundles<T>::transposed(columns),
-                [&](uint32_t place) -> QuadSum<T>& { return sums[place * quads]; });
+                [&](uint32_t place) -> Quad& { return sums[place * quads]; });
         }
       }
     };
     quads_ == 1 ? run(std::integral_constant<size_t, 1>{}) : run(size_t(quads_));
   }
+  static JAXOPS_INLINE V plus(V a, V b) { return V(Vec<Value>(a) + Vec<Value>(b)); }
 
-  void add_integers(const PackedValues<T>& values, auto row_of) {
-    if (counts_.integers == 0) return;
-    values.for_each_pair(values.integers, [&](int query, int point, auto value) {
-      Word* const sums = integers(row_of(query, point));
-      for (int64_t c = 0; c < counts_.integers; ++c) sums[c] += to_bits(value(c));
-    });
+  const int64_t columns_, quads_;
+  const std::shared_ptr<Quad[]> sums_;
+};
+
+template <class T>
+class RowSums {
+  using Reals = QuadSums<T, T>;
+  using Integers = QuadSums<T, typename Format<T>::Bits>;
+
+ public:
+  RowSums(int64_t rows, ValueCounts counts)
+      : reals_(rows, counts.reals), integers_(rows, counts.integers) {}
+
+  static int64_t bytes_per_row(ValueCounts counts) {
+    return Reals::bytes_per_row(counts.reals) + Integers::bytes_per_row(counts.integers);
   }
 
-  const ValueCounts counts_;
-  const int64_t quads_;
-  const std::shared_ptr<QuadSum<T>[]> reals_;
-  const std::shared_ptr<Word[]> integers_;
+  void clear(int64_t begin, int64_t end) { reals_.clear(begin, end), integers_.clear(begin, end); }
+
+  void add_to_queries(const PackedValues<T>& values, int64_t top) {
+    reals_.add_to_queries(values, values.reals, top);
+    if (integers_) integers_.add_to_queries(values, values.integers, top);
+  }
+  void add_to_points(const PackedValues<T>& values, int64_t top) {
+    reals_.add_to_points(values, values.reals, top);
+    if (integers_) integers_.add_to_points(values, values.integers, top);
+  }
+
+  void merge(int64_t row, int64_t other) { reals_.merge(row, other), integers_.merge(row, other); }
+
+  JAXOPS_INLINE void finish(int64_t row, const SideResults& results, int64_t at,
+                            const NearSearch<T>&) const {
+    reals_.finish(row, results.values, at), integers_.finish(row, results.second, at);
+  }
+
+ private:
+  Reals reals_;
+  Integers integers_;
 };
 
 }  // namespace jaxops::cpu

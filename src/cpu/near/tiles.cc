@@ -7,9 +7,11 @@ namespace jaxops::cpu {
 namespace {
 
 // Tiles whose regions overlap take turns, in about this many rounds.
-constexpr int64_t kRounds = 8;
+constexpr int64_t kRounds = 16;
 // Smaller tiles would not be worth a task, and larger ones would leave the cache.
 constexpr int kLeastTileRows = 96, kMostTileRows = 2048;
+// A brick is cut up if it has this many times the rows that were meant.
+constexpr int kMostExcess = 4;
 // With more images, a tile reaches nearly all the points.
 constexpr int kMostImagesTold = 125;
 
@@ -103,14 +105,15 @@ class Tiles::Cutter {
       box.low[grid_.axes[g]] = low[g] == 0 ? grid_.low[g] : face(low[g]);
       box.high[grid_.axes[g]] = high[g] == grid_.sizes[g] ? grid_.high[g] : face(high[g]);
     }
+    const int most = kMostExcess * tiles_.rows;
     int rows = 0;
     for (int x = low[0]; x < high[0]; ++x) {
       for (int y = low[1]; y < high[1]; ++y) {
         const int column = (x * grid_.sizes[1] + y) * grid_.sizes[2];
         const int end = search_.columns.start(column + high[2]);
         for (int begin = search_.columns.start(column + low[2]); begin < end;) {
-          if (rows == 2 * tiles_.rows) end_tile(box, low[0]), rows = 0;
-          const int count = std::min(end - begin, 2 * tiles_.rows - rows);
+          if (rows == most) end_tile(box, low[0]), rows = 0;
+          const int count = std::min(end - begin, most - rows);
           tiles_.places_.push_back({begin, begin + count});
           begin += count, rows += count;
         }

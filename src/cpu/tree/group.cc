@@ -140,7 +140,7 @@ void Group<T>::walk(uint32_t lanes, const Herd<T>* herd, const Take& take) {
   const uint32_t strays = bits_of(Bounds<Backend, Probe<Backend>>{probe_}.is_stray());
   const uint32_t in_other_images = herd ? lanes & ~strays : lanes;
   const auto visit = [&](const Image& image) {
-    if (meets_once && image.code > images.centre()) return;
+    if (meets_once && image.code < images.centre()) return;
     const uint32_t wanted = image.code == images.centre() ? lanes : in_other_images;
     Probe<Backend, kAxes, true, kNorm> probe{probe_.ruler, kAxes ? kAxes : tree_.d, {}, {}};
     probe.move(unmoved_, [&](int c) { return image.offset[c]; });

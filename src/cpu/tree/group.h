@@ -139,7 +139,7 @@ class Group {
   int first, count;        // Its place in its batch, and the lanes that have a query.
   int queries[kLanes<T>];  // Their indices.
   // If the queries are the points: whether to skip what the other end of a pair finds too. That is
-  // the images after the unshifted one, and in that one the leaves before the queries'.
+  // the images before the unshifted one, and in that one the leaves before the queries'.
   bool meets_once = false;
 
  private:
