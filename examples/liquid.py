@@ -1,9 +1,10 @@
 """Melts a Lennard-Jones crystal, with forces from `jax.grad` and no neighbour list.
 
-python examples/liquid.py [--cells 10] [--frames 40] [--picture liquid.png]
+python examples/liquid.py [--cells 10] [--frames 100] [--picture liquid.png]
 """
 
 import argparse
+import time
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from tqdm import trange
 import jaxops15
 
 DENSITY, TEMPERATURE, CUTOFF = 0.8442, 1.8, 2.5
-STEP, STEPS_PER_FRAME = 0.004, 25
+STEP, STEPS_PER_FRAME = 0.004, 100
 BINS = np.linspace(0, 4, 81)
 
 
@@ -70,15 +71,17 @@ def crystal(cells: int) -> tuple[Array, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cells", type=int, default=10, help="along each side, of four atoms each")
-    parser.add_argument("--frames", type=int, default=40)
+    parser.add_argument("--frames", type=int, default=100, help=f"of {STEPS_PER_FRAME} steps")
     parser.add_argument("--picture", default="liquid.png")
     options = parser.parse_args()
 
     x, box = crystal(options.cells)
     v = TEMPERATURE**0.5 * jax.random.normal(jax.random.key(0), x.shape)
-    history, distributions = [], []
+    history, distributions, seconds = [], [], []
     for frame in (progress := trange(options.frames, desc=f"{len(x)} atoms")):
-        x, v, energies = advance(x, v, box)
+        start = time.perf_counter()
+        x, v, energies = jax.block_until_ready(advance(x, v, box))
+        seconds.append(time.perf_counter() - start)
         history.append(energies)
         progress.set_postfix(energy=f"{energies.sum():.4f}", refresh=False)
         if 2 * frame >= options.frames - 1:
@@ -86,7 +89,9 @@ def main() -> None:
 
     energies, distribution = np.array(history), np.mean(distributions, 0)
     distances, totals = (BINS[1:] + BINS[:-1]) / 2, energies.sum(1)
-    print(f"the energy per atom varied by {np.ptp(totals):.1e}")
+    print(f"{len(x) * STEPS_PER_FRAME / np.median(seconds) / 1e6:.1f} million atom-steps a second")
+    steps = STEPS_PER_FRAME * options.frames
+    print(f"over {steps:,} steps, the energy per atom varied by {np.ptp(totals):.1e}")
     print(f"the pair distribution peaks at {distances[distribution.argmax()]:.2f}")
     figure = Figure(figsize=(9, 3.5), layout="constrained")
     left, right = figure.subplots(1, 2)

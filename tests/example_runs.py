@@ -45,7 +45,8 @@ def kepler(output):
 
 
 def liquid(output):
-    assert numbers(r"energy per atom varied by ([\d.e-]+)", output)[0] < 2e-3
+    assert numbers(r"([\d.]+) million atom-steps", output)[0] > 0
+    assert numbers(r"10,000 steps, the energy per atom varied by ([\d.e-]+)", output)[0] < 2e-3
     assert 1 < numbers(r"peaks at ([\d.]+)", output)[0] < 1.15
 
 
@@ -74,7 +75,7 @@ EXAMPLES = [
     Example(gaussian_process, "--points 5000", 0.1),
     Example(icp, "--points 10000"),
     Example(kepler, ""),
-    Example(liquid, "--cells 5 --frames 12"),
+    Example(liquid, "--cells 5"),
     Example(tsne, "--steps 200"),
 ]
 each_example = pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.path)
