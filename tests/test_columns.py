@@ -54,7 +54,13 @@ LAYOUTS = {
     "lattice": (lattice, 3, None, False, True),
     "cube": (lattice, 2, 12, True, True),
     "slab": (lattice, 2, 12, (True, False, True), True),
-    "skewed": (lambda rng: on_a_grid(rng, COUNT, 3, low=-8, high=16),  27 / 16, 16 * SKEWED, True, True),
+    "skewed": (
+        lambda rng: on_a_grid(rng, COUNT, 3, low=-8, high=16),
+        27 / 16,
+        16 * SKEWED,
+        True,
+        True,
+    ),
     "thinner than the radius": (
         lambda rng: lattice(rng) * [4, 4, 1 / 16],
         2,

@@ -36,8 +36,8 @@ class _Rates(NamedTuple):
     product: float
 
 
-# Within a radius, three in four lanes of the steps are idle, and XLA's pairs must be listed.
-_OF_ALL_PAIRS, _OF_NEAR_PAIRS = _Rates(0.012, 2, 0.2, 0.005), _Rates(0.035, 35, 0.2, 0.005)
+# Within a radius, the steps' arguments and values go through memory, and XLA's pairs must be listed.
+_OF_ALL_PAIRS, _OF_NEAR_PAIRS = _Rates(0.012, 2, 0.2, 0.005), _Rates(0.025, 35, 0.2, 0.005)
 # The elements of a block. On a CPU they stay in the cache, and on a GPU they hide the launches.
 _BLOCK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
 _LEAST_PAIRS, _MOST_PAIRS = 64, {"cpu": 1 << 14, "cuda": 1 << 22}
@@ -72,7 +72,8 @@ def may_suit_steps(formula: Formula, near: bool) -> bool:
 
 def suits_steps(formula: Formula, near: bool, programs: Sequence[Program], platform: str) -> bool:
     rates = _OF_NEAR_PAIRS if near else _OF_ALL_PAIRS
-    time = rates.step * sum(source.instructions(program, platform) for program in programs)
+    # A mutual program's steps serve two ordered pairs.
+    time = rates.step * sum(source.instructions(p, platform) / (1 + p.mutual) for p in programs)
     if platform == "cuda":  # There, whatever fits in a thread beats a trip through memory.
         return math.isfinite(time)
     return time <= rates.pair or time <= _time_by_xla(formula, rates)
