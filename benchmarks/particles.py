@@ -47,7 +47,7 @@ def _halves(x: np.ndarray, side: int, radius: float = CUTOFF) -> np.ndarray:
 @functools.cache
 def _edges(side: int) -> np.ndarray:
     """Rows (i, j), in order."""
-    halves = _halves(*_liquid(side), side)
+    halves = _halves(_liquid(side)[0], side)
     pairs = np.concatenate([halves, halves[:, ::-1]])
     return pairs[np.argsort(pairs[:, 0], kind="stable")].astype(np.int32)
 
@@ -156,7 +156,7 @@ def _against_jax_md() -> Case:
             r_cutoff=CUTOFF,
             dr_threshold=0,
         )
-        listed = search.allocate(jnp.asarray(*_liquid(_SIDE)))
+        listed = search.allocate(jnp.asarray(_liquid(_SIDE)[0]))
         return functools.partial(jax.jit(md.quantity.force(energy)), neighbor=listed)
 
     peer = Contender("jax", lambda x: ready()(x))
@@ -179,7 +179,7 @@ def _with_stress() -> Case:
 
 
 def _per_atom(side: int) -> Case:
-    usual = functools.cache(lambda: (_ours(_SIDE), jnp.asarray(*_liquid(_SIDE))))
+    usual = functools.cache(lambda: (_ours(_SIDE), jnp.asarray(_liquid(_SIDE)[0])))
 
     def scaled(_: np.ndarray) -> float:
         forces, x = usual()

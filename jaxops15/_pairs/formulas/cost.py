@@ -36,7 +36,7 @@ class _Rates(NamedTuple):
     product: float
 
 
-# Within a radius, the steps' arguments and values go through memory, and XLA's pairs must be listed.
+# Within a radius, the steps' inputs and values go through memory, and XLA's pairs must be listed.
 _OF_ALL_PAIRS, _OF_NEAR_PAIRS = _Rates(0.012, 2, 0.2, 0.005), _Rates(0.025, 35, 0.2, 0.005)
 # The elements of a block. On a CPU they stay in the cache, and on a GPU they hide the launches.
 _BLOCK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}

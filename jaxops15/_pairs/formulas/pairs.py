@@ -64,8 +64,9 @@ class Near:
 
     def mirrored(self) -> "Near":
         """The same search, as the points see it."""
-        swapped = {"queries": self.points, "points": self.queries, "lattice": -self.lattice}
-        return dataclasses.replace(self, nodes=(), **swapped)
+        return dataclasses.replace(
+            self, queries=self.points, points=self.queries, lattice=-self.lattice, nodes=()
+        )
 
     @property
     def geometry(self) -> list[Array]:

@@ -104,7 +104,9 @@ def _both_ways(reduction: Reduction, runner: Runner, once: bool) -> Pass:
     rows = [i for i, role in enumerate(formula.roles) if role in _SIDES and i not in twin_of]
     shared = [i for i, role in enumerate(formula.roles) if role not in _SIDES]
     # That search leaves out the pairs (i, i) itself.
-    apart = {places.x_indices: 0, places.y_indices: 1} if once and places.near else {}
+    apart: dict[Any, int] = (
+        {places.x_indices: 0, places.y_indices: 1} if once and places.near else {}
+    )
 
     def function(*arguments: Array) -> list[Any]:
         given = iter(arguments)
