@@ -96,8 +96,8 @@ def build_tree(
 ) -> Tree:
     """A k-d tree, which `knn` and the radius functions take in place of `points`.
 
-    They build one themselves, so this pays only where the same points are searched again. The tree
-    keeps the box and the mask, and derivatives pass through it to `points` and `box`.
+    They sort the points themselves, so this pays only where the same points are searched again. The
+    tree keeps the box and the mask, and derivatives pass through it to `points` and `box`.
 
     Args:
         points: Shape (..., m, d), with d from 1 to 8.

@@ -106,6 +106,7 @@ void NearSearch<T>::by_tree(std::span<const Places> queries, Meeting meeting,
   }
 }
 
+// With a tree, the lists also take the other norms.
 template <class T>
 void NearSearch<T>::measure(const NearBlock<T>& block, T* distances) const {
   using V = Vec<T>;
@@ -123,7 +124,7 @@ void NearSearch<T>::measure(const NearBlock<T>& block, T* distances) const {
       points[c] = by_lanes<T>([&](int i) { return axis[block.points[first + i] * stride]; });
       queries[c] = by_lanes<T>([&](int i) { return rows[i / block.kBundle][c]; });
       const V difference = (points[c] + min(offset[c], T(0))) - (queries[c] - max(offset[c], T(0)));
-      states = Ruler<T>::step(Norm::kEuclidean, states, difference);
+      states = Ruler<T>::step(probe.ruler.norm, states, difference);
       widest = max(widest, abs(difference));
     }
     const V plain = groups.plain_distances(states);

@@ -22,7 +22,16 @@ class Sweep {
   using Whole = typename Format<T>::Signed;
   using Words = Vec<int32_t>;
   using Cells = typename ColumnAxis<T>::Cells;
-  static constexpr int kMostRuns = 256;
+  static constexpr int kMostRuns = 256, kRoom = kMostRuns + 2 * kLanes<int32_t>;
+
+  // Each has the lane of its query.
+  struct Runs {
+    int32_t lanes[kRoom], begins[kRoom], ends[kRoom];
+  };
+  // The first vector of each run, with a bit for each of its lanes that has a candidate.
+  struct Heads {
+    int32_t lanes[kRoom], begins[kRoom], among[kRoom];
+  };
 
  public:
   Sweep(const Columns<T>& columns, T radius, const T* offset, bool only_later,
@@ -66,12 +75,12 @@ class Sweep {
         left -= gap * gap;
       }
       const uint32_t near = bits_of(left >= 0) & first_bits(given.count - i);
-      const auto keep = [&](auto* to, auto values) {
+      const auto append = [&](auto* to, auto values) {
         store(reinterpret_cast<Whole*>(to + kept),
               only_lanes<Whole>(bit_cast<Vec<Whole>>(values), near));
       };
-      for (int c = 0; c < kColumnAxes; ++c) keep(near_.coordinates[c], moved[c]);
-      keep(near_.places, load(given.places + i)), keep(left_, left);
+      for (int c = 0; c < kColumnAxes; ++c) append(near_.coordinates[c], moved[c]);
+      append(near_.places, load(given.places + i)), append(left_, left);
       kept += std::popcount(near);
     }
     near_.count = kept;
@@ -106,12 +115,9 @@ class Sweep {
         uint32_t touch = bits_of(rest >= 0) & first_bits(lanes);
         if (only_later_ && i == 0) touch &= bits_of(widened(first_y + j >= y.cell(at[1])));
         const Cells column = ((first_x + i) * y.size + first_y + j) * z.size;
-        const auto keep = [&](int32_t* to, Words words) {
-          store(to + runs, only_lanes<int32_t>(words, touch));
-        };
-        keep(begins_, widened(column + z.cell(at[2] - height)));
-        keep(ends_, widened(column + z.cell(at[2] + height) + 1));
-        keep(lanes_, lane_numbers<int32_t>());
+        keep(runs_.lanes + runs, lane_numbers<int32_t>(), touch);
+        keep(runs_.begins + runs, widened(column + z.cell(at[2] - height)), touch);
+        keep(runs_.ends + runs, widened(column + z.cell(at[2] + height) + 1), touch);
         if ((runs += std::popcount(touch)) >= kMostRuns) test(std::exchange(runs, 0));
       }
     }
@@ -119,40 +125,41 @@ class Sweep {
     packer_.empty_lists(lanes);
   }
 
+  static JAXOPS_INLINE void keep(int32_t* to, Words words, uint32_t bits) {
+    store(to, only_lanes<int32_t>(words, bits));
+  }
   static JAXOPS_INLINE Words widened(Cells cells) {
     Words words{};
     return std::memcpy(&words, &cells, sizeof cells), words;
   }
 
-  // The runs' bounds come as cells. This drops the empty runs and lists the long ones, so that
-  // the loop that tests them has little else to do.
+  // From cells to places. It drops the empty runs and sets the long ones aside, so that the loop
+  // that tests them has little else to do. Returns how many heads and long runs there are.
   JAXOPS_INLINE std::pair<int, int> look_up(int runs) {
     const int32_t* const starts = columns_.starts;
+    int32_t floors[kRoom];
     for (int r = 0; r < runs; ++r) {
-      begins_[r] = starts[begins_[r]], ends_[r] = starts[ends_[r]];
-      run_floors_[r] = floors_[lanes_[r]];
+      runs_.begins[r] = starts[runs_.begins[r]], runs_.ends[r] = starts[runs_.ends[r]];
+      floors[r] = floors_[runs_.lanes[r]];
     }
-    int kept = 0, long_runs = 0;
+    int heads = 0, long_runs = 0;
     for (int r = 0; r < runs; r += kLanes<int32_t>) {
-      const Words begin = max(load(begins_ + r), load(run_floors_ + r)), lanes = load(lanes_ + r);
-      const Words end = min(max(load(ends_ + r), Words{}), Words{} + columns_.m);
+      const Words begin = max(load(runs_.begins + r), load(floors + r));
+      const Words end = min(max(load(runs_.ends + r), Words{}), Words{} + columns_.m);
+      const Words lanes = load(runs_.lanes + r), length = end > begin ? end - begin : 0;
       const uint32_t has_rows = bits_of(end > begin) & first_bits(runs - r);
-      const Words length = end > begin ? end - begin : 0;
       const uint32_t is_long = bits_of(length > kLanes<T>) & has_rows;
-      const auto keep = [](int32_t* to, Words words, uint32_t bits) {
-        store(to, only_lanes<int32_t>(words, bits));
-      };
+      const Words among = (1 << min(length, Words{} + kLanes<T>)) - 1;
+      keep(heads_.lanes + heads, lanes, has_rows), keep(heads_.begins + heads, begin, has_rows);
+      keep(heads_.among + heads, among, has_rows), keep(long_.lanes + long_runs, lanes, is_long);
       keep(long_.begins + long_runs, begin, is_long), keep(long_.ends + long_runs, end, is_long);
-      keep(long_.lanes + long_runs, lanes, is_long);
-      keep(begins_ + kept, begin, has_rows), keep(lanes_ + kept, lanes, has_rows);
-      keep(ends_ + kept, (1 << min(length, Words{} + kLanes<T>)) - 1, has_rows);
-      kept += std::popcount(has_rows), long_runs += std::popcount(is_long);
+      heads += std::popcount(has_rows), long_runs += std::popcount(is_long);
     }
-    return {kept, long_runs};
+    return {heads, long_runs};
   }
 
-  __attribute__((noinline)) void test(int listed) {
-    const auto [runs, long_runs] = look_up(listed);
+  __attribute__((noinline)) void test(int runs) {
+    const auto [heads, long_runs] = look_up(runs);
     const T* const planes[] = {columns_.coordinates[0], columns_.coordinates[1],
                                columns_.coordinates[2]};
     BlockPacker<T>& packer = packer_;
@@ -168,7 +175,7 @@ class Sweep {
       }
       packer.add(lane, lane_numbers<int32_t>() + int(begin), bits_at_most(state, limit, among));
     };
-    for (int r = 0; r < runs; ++r) test_vector(lanes_[r], begins_[r], ends_[r]);
+    for (int r = 0; r < heads; ++r) test_vector(heads_.lanes[r], heads_.begins[r], heads_.among[r]);
     for (int r = 0; r < long_runs; ++r) {
       for (int begin = long_.begins[r] + kLanes<T>, end = long_.ends[r]; begin < end;
            begin += kLanes<T>)
@@ -189,11 +196,8 @@ class Sweep {
 
   T queries_[kColumnAxes][kLanes<T>];
   int32_t floors_[kLanes<T>];  // The first place that each may find.
-  int32_t begins_[kMostRuns + 32], ends_[kMostRuns + 32], lanes_[kMostRuns + 32],
-      run_floors_[kMostRuns + 32];
-  struct {
-    int32_t begins[kMostRuns + 32], ends[kMostRuns + 32], lanes[kMostRuns + 32];
-  } long_;
+  Runs runs_, long_;
+  Heads heads_;
 };
 
 }  // namespace
