@@ -21,8 +21,10 @@ from jaxops15._rows.scans import cumsum, mean_var
 from jaxops15._rows.searching import searchsorted
 from jaxops15._rows.selection import argmax, argmin, top_k
 from jaxops15._rows.sorting import argsort, sort, sort_key_val
+from jaxops15._space.displacements import pair_displacements
 from jaxops15._space.knn import knn
-from jaxops15._space.radius import RadiusNeighbors, RadiusPairs, radius_neighbors, radius_pairs
+from jaxops15._space.pairs import RadiusPairs, radius_pairs
+from jaxops15._space.radius import RadiusNeighbors, radius_neighbors
 from jaxops15._space.reduce import radius_reduce
 from jaxops15._space.tree import Tree, build_tree
 
@@ -53,6 +55,7 @@ __all__ = [
     "median",
     "nanmedian",
     "nanquantile",
+    "pair_displacements",
     "pair_reduce",
     "paired_distances",
     "pdist",

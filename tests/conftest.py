@@ -40,7 +40,7 @@ from jaxops15._jit import source
 from jaxops15._jit.backends import BACKENDS, Backend
 from jaxops15._jit.cpu_compiler import SystemCompiler
 from jaxops15._pairs.formulas import cost, primitive
-from jaxops15._pairs.tree import columns
+from jaxops15._pairs.tree import search
 
 pytest_plugins = ["plugins.caches", "plugins.public_calls", "plugins.selection", "plugins.sharing"]
 
@@ -189,7 +189,7 @@ def using(name):
         with (
             lowered_as("reference"),
             mock.patch.object(primitive, "_plan", return_value=[]),
-            mock.patch.object(columns, "MOST_AXES", 0),
+            mock.patch.object(search, "MOST_AXES", 0),
         ):
             yield name
     elif name.startswith("cuda-emulated"):

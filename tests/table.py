@@ -285,6 +285,15 @@ def plain_pairs(x):
     return i, j, shifts.at[i, j].get(mode="fill", fill_value=0), near.sum()
 
 
+def displacements(x):
+    pairs = jaxops15.radius_pairs(x, radius_among(x), PAIRS_PER_POINT * len(x), box=BOX)
+    return jaxops15.pair_displacements(x, pairs, box=BOX)
+
+
+def plain_displacements(x):
+    return nearest_images(x, x)[0].at[plain_pairs(x)[:2]].get(mode="fill", fill_value=1)
+
+
 def spring(r, *_):
     return (r * r).sum(-1)
 
@@ -340,6 +349,7 @@ SPACE = [
         in_one(plain_pairs),
         joins=True,
     ),
+    Op("pair_displacements", displacements, positive(points="n3"), plain_displacements),
     Op(
         "radius_reduce",
         lambda x, y: jaxops15.radius_reduce(spring, x, y, radius_among(y), box=BOX),

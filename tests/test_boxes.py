@@ -12,7 +12,7 @@ from probes import assert_trees_close, kernels_in
 from space import SKEWED, assert_equal, distances_to_images, edges, on_a_grid, over_edges
 
 from jaxops15 import build_tree, knn, radius_neighbors, radius_pairs, radius_reduce
-from jaxops15._space import cells
+from jaxops15._pairs.boxes import cells
 
 # Other bases of a lattice. In neither do shifts keep their order.
 CHAIN = np.array([[1, 0, 0], [8, 1, 0], [0, 8, 1]])

@@ -16,7 +16,7 @@ from space import SKEWED, all_shifts, as_matrix, assert_equal, on_a_grid
 
 from jaxops15 import build_tree, radius_neighbors, radius_pairs, radius_reduce
 from jaxops15._core.signature import Call
-from jaxops15._pairs.tree import columns, kernels
+from jaxops15._pairs.tree import kernels, search
 
 pytestmark = pytest.mark.arithmetic
 
@@ -111,7 +111,7 @@ def without_self(rows, r):
 
 def serves(points, radius):
     call = Call(points.dtype).with_attributes(real_words=points.itemsize // 4)
-    return bool(columns.sort(points, np.full(1, radius, points.dtype), call=call)[0])
+    return bool(search.sort(points, np.full(1, radius, points.dtype), call=call)[0])
 
 
 @jax.jit(static_argnums=(3,))
@@ -224,16 +224,13 @@ def test_memory_does_not_depend_on_the_empty_space(rng, make):
 @pytest.mark.parametrize("mutual", [False, True])
 def test_any_array_in_the_place_of_columns_does_no_harm(cpu, rng, mutual):
     x, radius, call = lattice(rng), np.float32([2]), Call(np.dtype("float32"))
-    words = np.array(columns.sort(x, radius, call=call.with_attributes(real_words=1)))
-    geometry = x, radius, np.zeros((3, 3), "float32"), np.zeros(3, "int32")
+    words = np.array(search.sort(x, radius, call=call.with_attributes(real_words=1)))
     call = call.with_attributes(metric="euclidean", half=False, s=0, k=3, search="within")
 
     @jax.jit
     def indices(words):
-        spoilt = columns.Sorted(kernels.tree_of_all(x), words)
-        return spoilt.search(
-            kernels.neighbours, geometry, np.full(COUNT, -1), call=call, mutual=mutual
-        )[1]
+        spoilt = search.Sorted(search.Search.of(x, x, radii=radius).by_tree().space, words, mutual)
+        return spoilt.search(kernels.neighbours, *kernels.leaving_out(0), call=call)[1]
 
     for begin, end in [(1, 8), (8, 34), (64, 4000), (64, len(words))] * 3:
         spoilt = words.copy()

@@ -210,7 +210,7 @@ def test_what_is_an_error_when_concrete_has_a_marked_result_when_traced(platform
 def test_bad_arguments_are_named():
     x = jnp.ones((4, 2))
     with pytest.raises(ValueError, match="radius must be one real number"):
-        radius_neighbors(x, x, x[0], 1)
+        radius_neighbors(x, x, 1j, 1)
     with pytest.raises(ValueError, match="max_pairs must not be negative"):
         radius_pairs(x, 1.0, -1)
     with pytest.raises(ValueError, match="overflow must be one of 'error', 'truncate'"):

@@ -147,7 +147,7 @@ def test_a_large_tree_agrees_with_scipy(rng):
 def test_xla_builds_the_same_boxes(rng, m):
     points, present = rng.normal(size=(m, 3)).astype("float32"), np.arange(m) % 9 != 4
     points[1::17, 0] = np.nan
-    given = jnp.asarray(points), jnp.asarray(present)
+    given = jnp.asarray(points), jnp.asarray(present), jnp.zeros(1, "int32")
     call = Call(points.dtype)
     native, plain = kernels.tree(*given, call=call), kernels.tree.reference(*given, call=call)
     assert_equal(native[2:], tuple(plain[2:]))
@@ -275,6 +275,4 @@ def test_what_a_tree_cannot_do_is_named():
         build_tree(np.ones((4, 9)))
     with pytest.raises(ValueError, match="Pass them to build_tree"):
         knn(X, build_tree(X), 1, box=2.0)
-    with pytest.raises(TypeError, match="periodic must be known"):
-        jax.jit(lambda flag: build_tree(X, box=1.0, periodic=flag))(True)
     assert isinstance(build_tree(X), jaxops15.Tree)

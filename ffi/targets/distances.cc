@@ -75,7 +75,8 @@ std::optional<Problem> knn(const Call& call) {
   read.rows(problem, 0, "nd", "md");
   read.distance(problem);
   problem.present = read.operand(2, "m", kBoolean);
-  problem.excluded = read.operand(3, "N", kIndex);
+  problem.excluded = read.exclusions(problem, 3);
+  check(problem.excluded.columns == 1, "a query can leave out only one point");
   problem.result = read.result(0, "nk", kCompute);
   problem.indices = read.result(1, "nk", kIndex).first;
   problem.k = read.size('k');

@@ -14,7 +14,9 @@ std::optional<Problem> formula_problem(const FormulaCode& code, const Call& call
   const size_t own_results = code.reducer == kStore ? 1 : 2 + (has_shifts || has_deposits);
   const size_t after_space = 4 + code.within * space_operands(call);
   const bool has_order = code.within && has_other_results;
-  Reader read(call, after_space + has_order, own_results + 2 * has_other_results, false);
+  const bool has_spans = !code.within && call.attributes.has("spans");
+  Reader read(call, after_space + has_order + has_spans, own_results + 2 * has_other_results,
+              false);
   FormulaProblem problem{};
   problem.code = code;
   problem.compute = call.results[0].buffer.dtype;
@@ -39,6 +41,7 @@ std::optional<Problem> formula_problem(const FormulaCode& code, const Call& call
     problem.diagonal = code.mutual && call.attributes.integer("diagonal");
   }
   if (has_order) problem.space->order = read.operand(after_space, "n", kInt32);
+  if (has_spans) problem.spans = read.operand(after_space, "n2", kIndex);
 
   if (code.reducer == kStore) {
     problem.result = read.result(0, "mn", kCompute);

@@ -26,7 +26,7 @@ void read_pairs(const Call& call, Reader& read, size_t first, KernelProblem& pro
   read_formula(call, read, problem);
   problem.scales = read.operand(first + 2, "N", kCompute);
   problem.log_weights = read.operand(first + 3, "M", kCompute);
-  problem.excluded = read.operand(first + 4, "N", kIndex);
+  problem.excluded = read.exclusions(problem, first + 4);
   if (!problem.has_values()) read.size('c') = 1;
 }
 

@@ -106,6 +106,16 @@ void Reader::rows(PairProblem& problem, size_t first, std::string_view x_core,
   problem.metric.options = {call_.attributes.number("p"), problem.d};
 }
 
+Exclusions Reader::exclusions(PairProblem& problem, size_t index) {
+  if (!call_.attributes.has("exclusions")) return {operand(index, "N", kIndex)};
+  const Operand rows = operand(index, "Nx", kIndex);
+  const bool has_spans = call_.attributes.has("spans");
+  const int64_t columns = size('x') - 2 * has_spans;
+  check(columns > 0, "each query needs a column for a point to leave out");
+  if (has_spans) problem.spans = {rows.first + columns, rows.stride, rows.slot};
+  return {rows, columns};
+}
+
 void Reader::distance(PairProblem& problem, Filter allowed) const {
   const std::string_view name = call_.attributes.text("metric");
   MetricChoice& metric = problem.metric;

@@ -32,6 +32,9 @@ class Reader {
   void rows(PairProblem& problem, size_t first, std::string_view x_core, std::string_view y_core,
             Type type = kFloating);
 
+  // Reads the points that each query leaves out, and any spans, which follow them in its row.
+  Exclusions exclusions(PairProblem& problem, size_t index);
+
   // These find the problem's metric in either list, given the rows.
   using Filter = bool (*)(size_t index);
   void distance(PairProblem& problem, Filter allowed = nullptr) const;

@@ -30,8 +30,12 @@ void size_columns(Reader& read) {
   read.size('w') = ColumnsLayout(read.size('m'), size_of(read.compute())).size;
 }
 
-// The operands are those of a Space; which point each query leaves out; for pairs, their offsets;
-// and with a lattice, the wraps, and from the second version on the basis.
+// Programs that were saved before there were limits lack the attribute, and those operands.
+bool has_limits(const Call& call) { return call.attributes.has("limits"); }
+
+// The operands are those of a Space; which point each query leaves out; with limits, what else it
+// does; for pairs, their offsets; and with a lattice, the wraps, and from the second version on the
+// basis.
 SearchProblem read_search(Reader& read, const Call& call, Search search) {
   SearchProblem problem{};
   problem.search = search;
@@ -49,6 +53,10 @@ SearchProblem read_search(Reader& read, const Call& call, Search search) {
 
   size_t next = space_operands(call);
   problem.excluded = read.operand(next++, "N", kIndex);
+  if (has_limits(call)) {
+    problem.omitted = read.operand(next++, "Nx2", kInt32);
+    problem.omissions = read.size('x');
+  }
   read.size('o') = problem.n + 1;
   if (search == Search::kPairs) problem.offsets = read.operand(next++, "o", kIndex);
   read.size('s') = next < call.operands.size() ? problem.d : 0;
@@ -57,7 +65,8 @@ SearchProblem read_search(Reader& read, const Call& call, Search search) {
     problem.point_wraps = read.operand(next + 1, "md", kInt32);
   }
   next += kWraps;
-  if (next < call.operands.size()) problem.space.basis = read.operand(next, "dd", kInt32);
+  if (next < call.operands.size())
+    problem.space.basis = read.operand(next, has_limits(call) ? "Gdd" : "dd", kInt32);
   return problem;
 }
 
@@ -68,7 +77,8 @@ size_t operand_count(const Call& call, size_t without_box, size_t of_box) {
 }  // namespace
 
 std::optional<Problem> read_neighbours(const Call& call, size_t of_box) {
-  Reader read(call, operand_count(call, space_operands(call) + 1, of_box), 4, false);
+  Reader read(call, operand_count(call, space_operands(call) + has_limits(call) + 1, of_box), 4,
+              false);
   SearchProblem problem =
       read_search(read, call, Search(choice(call, "search", {"nearest", "within"})));
   problem.distances = read.result(0, "nk", kCompute);
@@ -81,7 +91,8 @@ std::optional<Problem> read_neighbours(const Call& call, size_t of_box) {
 }
 
 std::optional<Problem> read_pairs(const Call& call, size_t of_box) {
-  Reader read(call, operand_count(call, space_operands(call) + 2, of_box), 3, false);
+  Reader read(call, operand_count(call, space_operands(call) + has_limits(call) + 2, of_box), 3,
+              false);
   SearchProblem problem = read_search(read, call, Search::kPairs);
   problem.result = problem.sources = read.result(0, "k", kIndex);
   problem.indices = read.result(1, "k", kIndex);
@@ -92,19 +103,32 @@ std::optional<Problem> read_pairs(const Call& call, size_t of_box) {
   return read.finish(problem);
 }
 
-size_t space_operands(const Call& call) { return 8 + call.attributes.has("by_columns"); }
+size_t space_operands(const Call& call) {
+  return (has_limits(call) ? 12 : 8) + call.attributes.has("by_columns");
+}
 
-Space read_space(Reader& read, const Call& call, size_t first) {
+Space read_space(Reader& read, const Call& call, size_t next) {
+  const bool limits = has_limits(call);
   Space space;
-  space.queries = read.operand(first, "nd", kCompute);
+  space.queries = read.operand(next++, "nd", kCompute);
   check(read.size('n') < kNoIndex, "too many queries for a tree");
-  space.radius = read.operand(first + 1, "1", kCompute);
-  space.lattice = read.operand(first + 2, "dd", kCompute);
-  space.reaches = read.operand(first + 3, "d", kInt32);
-  space.tree = read_tree(read, &Reader::operand, first + 4);
+  space.radii = read.operand(next++, limits ? "N" : "1", kCompute);
+  space.lattice = read.operand(next++, limits ? "gdd" : "dd", kCompute);
+  space.reaches = read.operand(next++, limits ? "gd" : "d", kInt32);
+  space.tree = read_tree(read, &Reader::operand, next), next += 4;
   space.d = read.size('d');
+  if (limits) {
+    check(read.size('g') > 0 && read.size('g') < kNoIndex, "expected some boxes");
+    space.boxes = read.size('g');
+    space.query_segments = read.operand(next++, "N", kInt32);
+    space.point_segments = read.operand(next++, "M", kInt32);
+    space.point_radii = read.operand(next++, "M", kCompute);
+    space.node_radii = read.operand(next++, space.point_radii.stride ? "l2" : "L2", kCompute);
+  }
   if (!call.attributes.has("by_columns")) return space;
-  size_columns(read), space.columns = read.operand(first + 8, "w", kInt32);
+  check(!space.point_segments.stride && !space.point_radii.stride,
+        "columns serve neither segments nor the points' radii");
+  size_columns(read), space.columns = read.operand(next, "w", kInt32);
   space.mutual = call.attributes.has("mutual") && call.attributes.integer("mutual") &&
                  read.size('n') == read.size('m');
   return space;
@@ -118,14 +142,16 @@ Space read_euclidean_space(Reader& read, const Call& call, size_t first, PairPro
 }
 
 std::optional<Problem> tree(const Call& call) {
-  const bool has_columns = call.operands.size() == 3;
-  Reader read(call, 2 + has_columns, 4, false);
+  const size_t without_columns = 2 + has_limits(call);
+  const bool has_columns = call.operands.size() > without_columns;
+  Reader read(call, without_columns + has_columns, 4, false);
   TreeProblem problem{};
   problem.y = read.operand(0, "md", kCompute);
   problem.present = read.operand(1, "m", kBoolean);
+  if (has_limits(call)) problem.segments = read.operand(2, "M", kInt32);
   problem.tree = read_tree(read, &Reader::result, 0);
   problem.result = problem.tree.rows;
-  if (has_columns) size_columns(read), problem.columns = read.operand(2, "w", kInt32);
+  if (has_columns) size_columns(read), problem.columns = read.operand(without_columns, "w", kInt32);
   problem.compute = read.compute(), problem.m = read.size('m'), problem.d = read.size('d');
   return read.finish(problem);
 }

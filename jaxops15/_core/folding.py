@@ -40,7 +40,7 @@ def find(
         shared = all(a.shape[axis] == 1 for labels, a in operands if is_other(labels))
         return fits and shared and types[fold.leader].shape[axis] != 1
 
-    for fold in signature.folds:
+    for fold in (f for f in signature.folds if f.unless not in dict(call.attributes)):
         batch = range(first_axis, signature.batch_rank(types))
         axes = tuple(axis for axis in batch if takes(fold, axis))
         size = sizes[fold.letter]

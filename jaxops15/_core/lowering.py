@@ -119,6 +119,7 @@ def lower_native(
         return compat.inline(ctx, folded, operands, call.needs_x64)
     on_one_cpu = not (scratch or block_rank or compat.is_for_export(ctx))
     background = on_one_cpu and math.prod(signature.sizes(types).values()) >= _LEAST_BACKGROUND_WORK
+    call = call.with_attributes(**{signature.announces: True}) if signature.announces else call
     options = block_rank or 0, background, signature.in_place
     return _custom_call(target, scratch, ctx, operands, call, *options)
 

@@ -31,11 +31,13 @@ class Fold(NamedTuple):
     Attributes:
         leader: The position of the operand that must have the batch, and so is never copied.
         unaffected: The letter of arrays that depend on no operand which has this dimension.
+        unless: An attribute with which a call needs that dimension to stay in its order.
     """
 
     letter: str
     leader: int
     unaffected: str = ""
+    unless: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +102,8 @@ class Signature:
         folds: Where a batch may go, the most useful first; see folding.py.
         in_place: How many of the first results overwrite the first operands. It is for the state of
             a loop alone, since XLA copies such an operand if it is needed afterwards.
+        announces: An attribute by which the handler tells these operands from those that earlier
+            releases saved for the same target.
     """
 
     def __init__(
@@ -111,6 +115,7 @@ class Signature:
         folds: Sequence[Fold] = (),
         int32: tuple[int, ...] = (),
         in_place: int = 0,
+        announces: str = "",
     ) -> None:
         self.operands, self.results = (side.split(",") for side in text.split("->"))
         self.splittable = splittable
@@ -118,6 +123,7 @@ class Signature:
         self.derived = derived
         self.folds = folds
         self.in_place = in_place
+        self.announces = announces
 
     def taking(self, *operands: str) -> "Signature":
         """The same with other operands."""

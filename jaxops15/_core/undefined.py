@@ -1,11 +1,12 @@
 """Rows of a result that have no value, and so have no derivatives either."""
 
+import string
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops15._core import autodiff
+from jaxops15._core import autodiff, mesh_axes
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Signature
 
@@ -33,15 +34,20 @@ def marked(
 
     def mark(result: Array) -> Array:
         further = range(1, result.ndim)
+        cores = "n" + string.ascii_uppercase[: len(further)], "n", "n"
+        result, flags, own = mesh_axes.agreed(cores, (result, undefined, inputs), "n")
         bad = jnp.array(-1).astype(result.dtype)
         if _is_real(result):
-            spread = jnp.zeros_like(result) + jnp.expand_dims(inputs, further).astype(result.dtype)
+            spread = jnp.zeros_like(result) + jnp.expand_dims(own, further).astype(result.dtype)
             # Under vmap, the value must have any batch that its derivatives have.
             bad = autodiff.with_derivatives(jnp.where(True, jnp.nan, spread), _times_nan(spread))
-        return jnp.where(jnp.expand_dims(undefined, further), bad, result)
+        return jnp.where(jnp.expand_dims(flags, further), bad, result)
 
     terms = [total(a, 1) for a in rows if _is_real(a)]
-    inputs = sum([*terms, *(total(a, 0) for a in shared if _is_real(a))], jnp.float32(0))
+    inputs = sum(
+        [*terms, *(total(a, 0) for a in shared if _is_real(a))],
+        jnp.zeros(undefined.shape, jnp.float32),
+    )
     return [*map(mark, results)]
 
 

@@ -6,8 +6,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops15._core import arguments, entry
 from jaxops15._pairs import catalog, kernels, operands, shapes, triangles
+from jaxops15._pairs.boxes import nearest
+from jaxops15._pairs.boxes.lattice import Box, Periodic
 from jaxops15._pairs.formulas import metrics as users
-from jaxops15._pairs.spec import Metric, Spec, read_spec
+from jaxops15._pairs.spec import Metric, Spec
 
 
 @entry.public
@@ -21,6 +23,8 @@ def cdist(
     V: ArrayLike | None = None,
     VI: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
+    box: Box | None = None,
+    periodic: Periodic = True,
 ) -> Array:
     """Distances between all pairs of rows. Like `torch.cdist` and `scipy.spatial.distance.cdist`.
 
@@ -46,6 +50,8 @@ def cdist(
         V: The features' variances (..., d), for "seuclidean". By default, those of all the rows.
         VI: The inverse covariance (..., d, d), for "mahalanobis". By default, that of all the rows.
         dtype: Of the result. float32 keeps the distances of half-precision inputs unrounded.
+        box: As in `build_tree`, and so is `periodic`. Each distance is then to the nearest image.
+            It needs a metric and a dimension that a tree serves.
 
     Returns:
         An array of shape (..., n, m).
@@ -54,9 +60,10 @@ def cdist(
     Array([[5.],
            [0.]], dtype=float32)
     """
-    if callable(metric) or callable(p):
-        return users.cdist(*users.metric("cdist", p, metric, dtype, w, V, VI, x1=x1, x2=x2), x1, x2)
-    return _cdist(*read_spec("cdist", metric, p, dtype, w, V, VI, estimates=True), x1, x2)
+    spec, parameter = users.read("cdist", p, metric, dtype, w, V, VI, True, x1=x1, x2=x2)
+    if boxes := nearest.read(spec, parameter, x1, box, periodic):
+        return nearest.distances(spec, boxes, x1, x2)
+    return (users.cdist if spec.metric == "function" else _cdist)(spec, parameter, x1, x2)
 
 
 @jax.jit(static_argnums=0)
@@ -77,6 +84,8 @@ def pdist(
     V: ArrayLike | None = None,
     VI: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
+    box: Box | None = None,
+    periodic: Periodic = True,
 ) -> Array:
     """Distances between distinct rows. Like `scipy.spatial.distance.pdist` and `torch.pdist`.
 
@@ -91,11 +100,12 @@ def pdist(
     >>> jaxops15.pdist(jnp.array([[0.0], [1.0], [5.0]]))
     Array([1., 5., 4.], dtype=float32)
     """
-    if callable(metric) or callable(p):
-        return triangles.to_condensed(
-            users.cdist(*users.metric("pdist", p, metric, dtype, w, V, VI, x=x), x, x)
-        )
-    return _pdist(*read_spec("pdist", metric, p, dtype, w, V, VI, estimates=True), x)
+    spec, parameter = users.read("pdist", p, metric, dtype, w, V, VI, True, x=x)
+    if boxes := nearest.read(spec, parameter, x, box, periodic):
+        return triangles.to_condensed(nearest.distances(spec, boxes, x, x))
+    if spec.metric == "function":
+        return triangles.to_condensed(users.cdist(spec, parameter, x, x))
+    return _pdist(spec, parameter, x)
 
 
 @jax.jit(static_argnums=0)
@@ -117,6 +127,8 @@ def paired_distances(
     V: ArrayLike | None = None,
     VI: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
+    box: Box | None = None,
+    periodic: Periodic = True,
 ) -> Array:
     """The distance of each row to the matching row. Like scikit-learn's `paired_distances`.
 
@@ -133,10 +145,10 @@ def paired_distances(
     >>> jaxops15.paired_distances(jnp.array([[3.0, 4.0], [1.0, 1.0]]), jnp.array([[0, 0], [1, 3]]))
     Array([5., 2.], dtype=float32)
     """
-    if callable(metric) or callable(p):
-        own = users.metric("paired_distances", p, metric, dtype, w, V, VI, x1=x1, x2=x2)
-        return users.paired(*own, x1, x2)
-    return _paired(*read_spec("paired_distances", metric, p, dtype, w, V, VI), x1, x2)
+    spec, parameter = users.read("paired_distances", p, metric, dtype, w, V, VI, x1=x1, x2=x2)
+    if boxes := nearest.read(spec, parameter, x1, box, periodic):
+        return nearest.distances(spec, boxes, x1, x2, paired=True)
+    return (users.paired if spec.metric == "function" else _paired)(spec, parameter, x1, x2)
 
 
 @jax.jit(static_argnums=0)

@@ -133,7 +133,7 @@ def define_for_neighbours(kernel: Kernel) -> None:
 
     def bwd(call: Call, residuals: tuple, g: Array) -> tuple[Array | None, ...]:
         (x1, x2, _, _, *weights), indices = residuals
-        pairs = call.without("k")
+        pairs = call.without("k", "spans")
         distances = functools.partial(to_neighbours, pairs, indices)
         dx1, dx2, *dw = jax.vjp(distances, x1, x2, *weights)[1](g)
         dx1, dx2 = (None if d.dtype == jax.dtypes.float0 else d for d in (dx1, dx2))

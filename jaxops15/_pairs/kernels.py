@@ -63,10 +63,17 @@ condensed = Kernel(
     scratch.for_condensed,
 )
 
-# From (queries, points, which points there are, the one that each query leaves out).
+# From (queries, points, which points there are, and `segments.as_operand`, by which
+# a query leaves out one point).
 neighbours = Kernel(
     "knn",
-    Signature("nd,md,m,n,ud->nk,nk", splittable="n", indices=(1,), folds=[Fold("n", 0)]),
+    Signature(
+        "nd,md,m,nx,ud->nk,nk",
+        splittable="n",
+        indices=(1,),
+        folds=[Fold("n", 0, unless="spans")],
+        announces="exclusions",
+    ),
     reference.neighbours,
     scratch.for_neighbours,
 )

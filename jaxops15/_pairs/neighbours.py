@@ -1,5 +1,6 @@
 """Nearest neighbours by brute force, which measures every pair."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +9,15 @@ from jax import Array
 
 from jaxops15._core import arguments, mesh_axes
 from jaxops15._core.kernel import Kernel
-from jaxops15._core.signature import Call
-from jaxops15._pairs import kernels, operands, radii, shapes
+from jaxops15._pairs import kernels, operands, segments, shapes
+from jaxops15._pairs.choice import Choice
 from jaxops15._pairs.formulas import metrics as users
-from jaxops15._pairs.scan import scan
 from jaxops15._pairs.spec import Spec
+from jaxops15._rows.searching import search_rows
+from jaxops15._rows.sorting import argsort, sort
+
+# With more exclusions for each query, searching them is faster than comparing with all.
+_MOST_COMPARED = 32
 
 
 class Neighbors(NamedTuple):
@@ -25,75 +30,107 @@ class Neighbors(NamedTuple):
 jax.export.register_namedtuple_serialization(Neighbors, serialized_name="jaxops15.Neighbors")
 
 
-def brute_force(
-    spec: Spec,
-    k: int,
-    exclude_self: bool,
-    parameter: Any,
-    queries: Any,
-    points: Any,
-    where: Any,
-    query_where: Any,
-    *,
-    kernel: Kernel = kernels.neighbours,
-    radius: Any = None,
-) -> tuple[Neighbors, Any, Any]:
-    """The unrounded neighbours, their dtype, and with a radius how many points are within it."""
-    rows, counts = shapes.as_rows(spec, queries=queries, points=points), None
-    n, m = (a.shape[-2] for a in rows.values())
-    check_sizes(m, k)
-    masks = {
-        name: shapes.per_row(spec.function, name, mask, of, rows[of])
-        for name, mask, of in (("where", where, "points"), ("query_where", query_where, "queries"))
-        if mask is not None
-    }
-    arguments.require_boolean(spec.function, masks)
-    others = {name: ("m" if name == "where" else "n", mask) for name, mask in masks.items()}
-    excluded = shapes.excluded(spec.function, exclude_self, n, m)
-    if isinstance(parameter, users.Traced):
-        sides = {"queries": ("nd", rows["queries"]), "points": ("md", rows["points"])}
-        results, masks, dtype = users.nearest(spec, parameter, k, exclude_self, sides | others)
-        if radius is not None:
-            radius = radii.widened(radius, dtype, results[0].dtype)
-            counts = users.count(spec, parameter, radius, exclude_self, sides | others)
-    else:
-        x1, x2, w, call, dtype, masks = operands.prepare(spec, rows, parameter, others)
-        present = masks.get("where", jnp.ones(m, bool))
-        given = x1, x2, *(arguments.with_rank(a, x1.ndim - 1) for a in (present, excluded)), *w
-        results = kernel(*given, call=call.unrounded().with_attributes(k=k))
-        if radius is not None:
-            radius = radii.widened(radius, dtype, results[0].dtype)
-            counts = _count(call.unrounded(), radius, *jax.lax.stop_gradient(given))
-    asked = masks.get("query_where")
-    if counts is not None and asked is not None:
-        counts = jnp.where(asked, counts, 0)
-    return finished(Neighbors(*results), m, exclude_self or "where" in masks, asked), dtype, counts
+class BruteForce:
+    """The operands of a search, sorted by segment.
+
+    Attributes:
+        choice: It is checked, and for the rows as they were given.
+        metric: The user's function, or None.
+        call: Of the kernels. Their distances are then rounded to `dtype`.
+    """
+
+    def __init__(
+        self, spec: Spec, parameter: Any, queries: Any, points: Any, choice: Choice
+    ) -> None:
+        rows = shapes.as_rows(spec, queries=queries, points=points)
+        choice = choice.checked(spec, rows)
+        self.spec, self.metric = spec, parameter if spec.metric == "function" else None
+        if self.metric:
+            prepared = users.prepare(spec, self.metric, rows, choice.named())
+        else:
+            prepared = operands.prepare(spec, rows, parameter, choice.named())
+        self.call, self.dtype, self.weights = (
+            prepared.call.unrounded(),
+            prepared.dtype,
+            prepared.weights,
+        )
+        self.choice = choice.taken_from(prepared.others)
+        self.order = segments.BySegment(self.choice)
+        self.queries, self.points = self.order.queries(prepared.x1), self.order.points(prepared.x2)
+        self.rank, self.n, self.m = (
+            self.queries.ndim - 2,
+            self.queries.shape[-2],
+            self.points.shape[-2],
+        )
+
+    @property
+    def present(self) -> Array:
+        where = self.order.choice.where
+        return jnp.ones((*(1,) * self.rank, self.m), bool) if where is None else where
+
+    def nearest(self, k: int, kernel: Kernel = kernels.neighbours) -> Neighbors:
+        """Unrounded, and in the rows' own order."""
+        choice = self.order.choice
+        if self.metric:
+            found = users.nearest(self.spec, self.metric, k, choice, self.queries, self.points)
+        else:
+            excluded, attributes = segments.as_operand(choice.but(exclude=None), self.n, self.rank)
+            call = self.call.with_attributes(k=with_spare(k, choice, self.m), **attributes)
+            found = kernel(
+                self.queries, self.points, self.present, excluded, *self.weights, call=call
+            )
+            found = less_excluded(Neighbors(*found), k, choice, self.m)
+        return finished(self.unsorted(Neighbors(*found)), self.m, self.choice)
+
+    def unsorted(self, found: Neighbors) -> Neighbors:
+        indices = self.order.point_indices(found.indices)
+        return Neighbors(*map(self.order.unsorted, (found.distances, indices)))
 
 
-def _count(
-    call: Call, radius: Array, x1: Array, x2: Array, present: Array, excluded: Array, *w: Array
-) -> Array:
-    # The last bits of distances from products are not those of the lists.
-    call = call.with_attributes(by_differences=True)
-
-    def step(queries: Array, points: Array, present: Array, indices: Array) -> Array:
-        distances = kernels.distances(queries[..., 0, :], points[..., 0, :, :], *w, call=call)
-        near = (distances <= radius) & present[..., 0]
-        return (near & (indices[..., 0] != excluded[..., None])).sum(-1)
-
-    x2, present = mesh_axes.gathered(x2, [-2]), mesh_axes.gathered(present)
-    indices = arguments.with_rank(jnp.arange(x2.shape[-2]), present.ndim)
-    return scan(
-        step, x1, x2, *(a[..., None, :, None] for a in (present, indices)), add=True, width=1
-    )
+def with_spare(k: int, choice: Choice, m: Any) -> int:
+    """How many neighbours to find, so that k are left after the exclusions."""
+    if choice.exclude is None or not k:
+        return k
+    wanted = k + choice.exclude.shape[-1]
+    return wanted if jax.export.is_symbolic_dim(m) else min(wanted, m)
 
 
-def finished(found: Neighbors, m: Any, may_miss: bool, asked: Array | None) -> Neighbors:
-    found = _with_nan_last(found, m) if may_miss else found
-    if asked is None:
+def less_excluded(found: Neighbors, k: int, choice: Choice, m: Any) -> Neighbors:
+    """The first k of those."""
+    if choice.exclude is None or not k:
         return found
-    pairs = zip(found, (jnp.inf, m), strict=True)
-    return Neighbors(*(jnp.where(asked[..., None], a, missing) for a, missing in pairs))
+
+    def local(values: Array, indices: Array, exclude: Array, missing: Any) -> Array:
+        exclude = exclude.astype(indices.dtype)
+        if exclude.shape[-1] <= _MOST_COMPARED:
+            is_out = (indices[..., None] == exclude[..., None, :]).any(-1)
+        else:
+            ends = (search_rows(sort(exclude), indices, side) for side in ("left", "right"))
+            is_out = jnp.not_equal(*ends)
+        kept = argsort(is_out)[..., :k]
+        return jnp.take_along_axis(jnp.where(is_out, missing, values), kept, -1, mode="clip")
+
+    def of(values: Array, missing: Any) -> Array:
+        own = functools.partial(local, missing=missing)
+        return mesh_axes.per_batch(
+            own, "nk,nk,nx->nk", values, found.indices, choice.exclude, splittable="n"
+        )
+
+    return Neighbors(of(found.distances, jnp.inf), of(found.indices, m))
+
+
+def finished(found: Neighbors, m: Any, choice: Choice) -> Neighbors:
+    if choice.exclude_self or choice.where is not None or choice.exclude is not None:
+        found = _with_nan_last(found, m)
+    if choice.query_where is not None:
+        found = blanked(found, ~choice.query_where, jnp.inf, m)
+    return found if choice.spoilt is None else blanked(found, choice.spoilt, jnp.nan, m)
+
+
+def blanked(found: Neighbors, rows: Array, distance: float, m: Any) -> Neighbors:
+    """With no neighbours in some rows."""
+    pairs = zip(found, (distance, m), strict=True)
+    return Neighbors(*(jnp.where(rows[..., None], missing, a) for a, missing in pairs))
 
 
 def check_sizes(m: Any, k: int) -> None:

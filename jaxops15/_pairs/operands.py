@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops15._core import arguments
 from jaxops15._core.signature import Call
-from jaxops15._pairs import catalog
+from jaxops15._pairs import catalog, choice
 from jaxops15._pairs.metrics import METRICS
 from jaxops15._pairs.shapes import aligned
 from jaxops15._pairs.spec import Spec
@@ -49,7 +49,7 @@ def prepare(
         named[entry.parameter] = "ud", _as_matrix(spec.function, entry.parameter, parameter, d)
     named |= others or {}
     arrays = aligned(spec, named)
-    numbers = [a for name, (_, a) in named.items() if not name.endswith("where")]
+    numbers = [a for name, (_, a) in named.items() if name not in choice.NAMES]
     call, dtype = result_type(spec, numbers, len(rows))
 
     x1, *_, x2 = [arrays.pop(name) for name in rows] * 2

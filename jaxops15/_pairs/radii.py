@@ -1,4 +1,6 @@
-"""What a radius takes in, where distances are rounded to a narrower type than a search's."""
+"""Radii: which are valid, and what one takes in where distances are rounded to a narrower type."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +8,44 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops15._core import arguments, entry
 from jaxops15._core.bits import bitcast
+from jaxops15._pairs.spec import Spec
+
+
+def allows(radius: Any, metric: str) -> Any:
+    """Whether a distance could be at most this. Some metrics give negative ones."""
+    return radius >= (-np.inf if metric in ("dot", "function") else 0)
+
+
+def read(spec: Spec, name: str, radius: Any, mask: Any, segments: Any) -> Any:
+    """One number, or one for each row. Rows that are masked, or padding, may have any."""
+    function = spec.function
+    radius = entry.from_host(function, name, radius)
+    if radius is None or np.iscomplexobj(radius):
+        raise ValueError(
+            f"{function}: {name} must be one real number, or one for each row, not {radius!r}."
+        )
+    values = of_used_rows(radius, mask, segments)
+    if values is not None and not (is_valid := allows(values, spec.metric)).all():
+        raise ValueError(
+            f"{function}: {name} must not be negative or NaN, but "
+            f"{'one' if np.ndim(radius) else 'it'} is {values[~is_valid][0]}."
+        )
+    return radius
+
+
+def of_used_rows(radius: Any, mask: Any, segments: Any) -> np.ndarray | None:
+    """A vector, if the host can tell."""
+    if not np.ndim(radius):
+        mask = segments = None
+    given = jax.tree.leaves((radius, mask, segments))
+    if not all(map(arguments.is_at_hand, given)) or len({np.shape(a)[-1:] for a in given}) > 1:
+        return None
+    radius, mask, segments = jax.device_get((radius, mask, segments))
+    used = np.logical_and(mask is None or mask, segments is None or segments >= 0)
+    values, used = np.broadcast_arrays(radius, used)
+    return values[used]
 
 
 def widened(radius: ArrayLike, result: np.dtype, compute: np.dtype) -> Array:

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops15._pairs import segments
 from jaxops15._pairs.metrics import METRICS
-from jaxops15._pairs.reducers.smallest import first_k
+from jaxops15._pairs.ordering import first_k
 from jaxops15._pairs.scan import scan
 
 
@@ -35,6 +36,7 @@ def neighbours(
     w: Array | None = None,
     *,
     k: int,
+    spans: bool = False,
     sum_axes: tuple,
     **metric: Any,
 ) -> tuple[Array, Array]:
@@ -42,13 +44,13 @@ def neighbours(
 
     def step(points: Array, queries: Array, excluded: Array) -> list[Array]:
         index = jnp.arange(m)[:, None]
-        missing = ~mask[..., None] | (index == excluded[..., 0])
+        missing = ~mask[..., None] | ~segments.admits(excluded, index, spans)
         return first_k(
             k, -2, jnp.asarray(m), missing, _distance(points, queries, w, **metric), index
         )
 
-    excluded = jnp.broadcast_to(excluded, (*excluded.shape[:-1], x1.shape[-2]))
-    found = scan(step, x2, x1, excluded[..., None, :, None])
+    excluded = jnp.broadcast_to(excluded, (*excluded.shape[:-2], x1.shape[-2], excluded.shape[-1]))
+    found = scan(step, x2, x1, excluded[..., None, :, :])
     return jax.tree.map(lambda a: a[..., 0, :, :], found)
 
 

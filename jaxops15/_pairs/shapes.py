@@ -45,14 +45,22 @@ def per_row(function: str, name: str, value: ArrayLike, of: str, rows: Array) ->
     return array
 
 
-def excluded(function: str, exclude_self: bool, n: Any, m: Any) -> Array:
-    """The point that each query leaves out. As an operand, it stays right when rows are split."""
+def count_of(rows: Any) -> Any:
+    """Ahead of `as_rows`, which has the words for an array without rows."""
+    return np.shape(rows)[-2] if np.ndim(rows) > 1 else np.inf
+
+
+def require_square(function: str, exclude_self: bool, n: Any, m: Any) -> None:
     if exclude_self and n != m:
         raise ValueError(
             f"{function}: exclude_self leaves out the pairs (i, i), so it needs as many queries as "
             f"points, not {n} and {m}. Mask single points with where=."
         )
-    return jnp.arange(n) if exclude_self else jnp.full(1, -1, int)
+
+
+def own_points(exclude_self: bool, n: Any, rank: int) -> Array:
+    """The point that each query leaves out. As an operand, it stays right when rows are split."""
+    return arguments.with_rank(jnp.arange(n) if exclude_self else jnp.full(1, -1, int), rank + 1)
 
 
 def warn_of_pair_masks(function: str, x: Any, y: Any, **per_point: Any) -> None:

@@ -11,7 +11,7 @@ from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Fold, Signature
 from jaxops15._pairs import scratch, sum_reference
 
-_PAIRS = "nd,md,n,m,n,mc"
+_PAIRS = "nd,md,n,m,nx,mc"
 _SUM = f"{_PAIRS},nc,ns,ud"
 _TANGENTS = "nd,md,n,m,mc,ud"
 
@@ -24,9 +24,12 @@ def _sizes(sizes: dict) -> dict:
 def _signature(first: str, rest: str, results: str, values: int | None = None) -> Signature:
     """A batch of values joins their columns, and one of queries their rows."""
     x = len(first.split(",")) if first else 0
-    folds = Fold("c", x + 5 if values is None else values, unaffected="s"), Fold("n", x)
+    folds = (
+        Fold("c", x + 5 if values is None else values, unaffected="s"),
+        Fold("n", x, unless="spans"),
+    )
     text = f"{first}{',' * bool(first)}{rest}->{results}"
-    return Signature(text, splittable="n", derived=_sizes, folds=folds)
+    return Signature(text, splittable="n", derived=_sizes, folds=folds, announces="exclusions")
 
 
 # The second result has each query's shift and total weight, which only derivatives read.

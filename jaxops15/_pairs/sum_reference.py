@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._core.signature import Call
-from jaxops15._pairs import kernels, scaling
+from jaxops15._pairs import kernels, scaling, segments
 from jaxops15._pairs.reducers import logsumexp
 from jaxops15._pairs.scan import scan
 
@@ -40,7 +40,7 @@ class Sum(NamedTuple):
     y: Any  # (m, d): the points.
     s: Any  # (n,): the scales.
     b: Any  # (m,): the log-weights.
-    excluded: Any  # (n,): the index of a point that each query leaves out, or -1.
+    excluded: Any  # (n, columns): as `segments.as_operand` makes it.
     v: Any  # (m, c): the values.
     sums: Any  # (n, c)
     totals: Any  # (n, 2): each query's shift, and the sum of its shifted weights.
@@ -187,7 +187,7 @@ def _is_broken(of: Sum) -> Array:
 def _in_full(of: Sum, *others: Array) -> Sum:
     """With every row and the whole batch shape, but without NaN in the queries."""
     n, m = of.x.shape[-2], of.y.shape[-2]
-    cores = {"x": of.x.shape[-2:], "s": (n,), "b": (m,), "excluded": (n,)}
+    cores = {"x": of.x.shape[-2:], "s": (n,), "b": (m,), "excluded": (n, of.excluded.shape[-1])}
     arrays = of.by_letter() | {"excluded": of.excluded}
     arrays |= {k: jnp.where(jnp.isnan(arrays[k]), 0, arrays[k]) for k in "xs"}
     rank = of.x.ndim - 2
@@ -197,10 +197,15 @@ def _in_full(of: Sum, *others: Array) -> Sum:
     )
 
 
-def _sums(of: Sum, metric: str, p: float, kernel: str, reduction: str) -> tuple[Array, Array]:
+def _sums(
+    of: Sum, metric: str, p: float, kernel: str, reduction: str, spans: bool = False
+) -> tuple[Array, Array]:
     present = (of.b != -jnp.inf)[..., None]
     x, y, scales = of.x, jnp.where(present, of.y, 0), of.s
     values = None if reduction == "logsumexp" else jnp.where(present, of.v, 0)
+    unfinite = None
+    if spans and values is not None:  # A product would spread those to all segments.
+        values, unfinite = jnp.where(jnp.isfinite(values), values, 0), ~jnp.isfinite(values)
     smooth = metric == "euclidean" and kernel != "exp"
     if smooth:  # It is a function of squared distances, which these units keep in range.
         unit = scaling.unit_factor(jnp.abs(scales).max(-1, keepdims=True, initial=0))
@@ -212,12 +217,15 @@ def _sums(of: Sum, metric: str, p: float, kernel: str, reduction: str) -> tuple[
         queries, scale, excluded = (a.squeeze(-3) for a in of_queries)
         distances = kernels.distances(queries, y, *weights, call=call)
         index = jax.lax.broadcasted_iota(excluded.dtype, distances.shape, distances.ndim - 1)
-        log_weights = jnp.where(index == excluded, -jnp.inf, of.b[..., None, :])
+        admitted = segments.admits(excluded[..., None, :], index, spans)
+        log_weights = jnp.where(admitted, of.b[..., None, :], -jnp.inf)
         found = _reduce(distances, scale, log_weights, values, smooth, kernel, reduction)
+        if unfinite is not None:
+            found = jnp.where(admitted @ unfinite, jnp.nan, found[0]), found[1]
         return jax.tree.map(functools.partial(jnp.expand_dims, axis=-3), found)
 
     # The scan sizes its steps as if the rows had one feature, since it never sees differences.
-    per_query = (a[..., None, :, None] for a in (scales, of.excluded))
+    per_query = (a[..., None, :, :] for a in (scales[..., None], of.excluded))
     found = scan(step, of.b[..., None], x, *per_query)
     return jax.tree.map(lambda a: a.squeeze(-3), found)
 

@@ -9,7 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops15._core import arguments, entry
-from jaxops15._pairs import operands, shapes, sum_derivatives, sum_kernels
+from jaxops15._pairs import choice, operands, segments, shapes, sum_derivatives, sum_kernels
+from jaxops15._pairs.choice import Choice, SegmentIds
 from jaxops15._pairs.formulas import metrics as users
 from jaxops15._pairs.formulas.kernel_sums import KernelSum
 from jaxops15._pairs.spec import Metric, Spec, read_spec
@@ -36,6 +37,8 @@ def kernel_logsumexp(
     query_scale: ArrayLike | None = None,
     where: ArrayLike | None = None,
     exclude_self: bool = False,
+    exclude: ArrayLike | None = None,
+    segment_ids: SegmentIds | None = None,
     metric: Metric | None = None,
     w: ArrayLike | None = None,
     V: ArrayLike | None = None,
@@ -58,6 +61,7 @@ def kernel_logsumexp(
         query_scale: Shape (..., n): a further factor of the scale, for each row of `x`.
         where: Boolean, (..., m): the points that count.
         exclude_self: Leaves out the pairs (i, i), as in `knn`. It needs n = m.
+        exclude: As in `knn`, and so is `segment_ids`. A query that is padding has no points.
         metric: Required: "euclidean", "sqeuclidean", "cityblock", "cosine" or "dot". The RBF kernel
             of length scale l is "sqeuclidean" with `scale = 1 / (2 * l**2)`. Or a JAX function of
             two rows, as in `cdist`.
@@ -73,8 +77,16 @@ def kernel_logsumexp(
     """
     spec, w = _read_spec("kernel_logsumexp", metric, dtype, w, V, VI, x=x, y=y)
     shapes.warn_of_pair_masks(spec.function, x, y, where=where, log_weights=log_weights)
-    others = _given(scale, query_scale=query_scale, log_weights=log_weights, where=where)
-    return _sum(spec, "exp", "logsumexp", bool(exclude_self), w, x, y, others)
+    others = _given(scale, query_scale=query_scale, log_weights=log_weights)
+    chosen = choice.read(
+        spec,
+        shapes.count_of(y),
+        where=where,
+        exclude_self=exclude_self,
+        exclude=exclude,
+        segment_ids=segment_ids,
+    )
+    return _sum(spec, "exp", "logsumexp", w, x, y, chosen, others)
 
 
 @entry.public
@@ -90,6 +102,8 @@ def kernel_matmul(
     normalize: bool = False,
     where: ArrayLike | None = None,
     exclude_self: bool = False,
+    exclude: ArrayLike | None = None,
+    segment_ids: SegmentIds | None = None,
     metric: Metric | None = None,
     w: ArrayLike | None = None,
     V: ArrayLike | None = None,
@@ -137,9 +151,17 @@ def kernel_matmul(
             f"kernel_matmul: kernel={kernel!r} is a function of a length, and with "
             f"metric={metric!r} its matrix is not positive definite. Use {_NOT_LENGTHS[metric]}."
         )
-    others = _given(scale, query_scale=query_scale, log_weights=log_weights, where=where)
+    others = _given(scale, query_scale=query_scale, log_weights=log_weights)
+    chosen = choice.read(
+        spec,
+        shapes.count_of(y),
+        where=where,
+        exclude_self=exclude_self,
+        exclude=exclude,
+        segment_ids=segment_ids,
+    )
     reduction = "mean" if normalize else "sum"
-    return _sum(spec, kernel, reduction, bool(exclude_self), w, x, y, others | own | {"v": v})
+    return _sum(spec, kernel, reduction, w, x, y, chosen, others | own | {"v": v})
 
 
 def _given(scale: Any, **others: Any) -> dict[str, Any]:
@@ -161,15 +183,15 @@ def _read_spec(
     return read_spec(function, metric, 2.0, dtype, *parameters)
 
 
-@jax.jit(static_argnums=(0, 1, 2, 3))
+@jax.jit(static_argnums=(0, 1, 2))
 def _sum(
-    spec: Spec, kernel: str, reduction: str, exclude_self: bool, w: Any, x: Any, y: Any, given: dict
+    spec: Spec, kernel: str, reduction: str, w: Any, x: Any, y: Any, chosen: Choice, given: dict
 ) -> Array:
     function = spec.function
     rows = shapes.as_rows(spec, x=x, y=y)
-    excluded = shapes.excluded(function, exclude_self, *(a.shape[-2] for a in rows.values()))
+    chosen = chosen.checked(spec, rows)
     metric, w = (w, None) if isinstance(w, users.Traced) else (spec.metric, w)
-    others = _checked(function, rows, w, {"scale": 1.0} | given)
+    others = _checked(function, rows, w, chosen, {"scale": 1.0} | given)
     if isinstance(metric, users.Traced):
         x, y, weights, call, dtype, arrays = users.prepare(spec, metric, rows, others)
     else:
@@ -181,55 +203,64 @@ def _sum(
         return jnp.zeros((*batch, x.shape[-2], 0), dtype)
 
     call = call.unrounded().with_attributes(kernel=kernel, reduction=reduction)
-    where = arrays.pop("where", True)
+    chosen = chosen.taken_from(arrays)
     arrays = {name: a.astype(call.dtype) for name, a in arrays.items()}
     if isinstance(metric, str):
         x, y = x.astype(call.dtype), y.astype(call.dtype)
     with jax.enable_x64(call.needs_x64):
         scales = arrays["scale"][..., None] * STRETCHES[kernel] * arrays.get("query_scale", 1)
     log_weights = arrays.get("log_weights", sum_derivatives.placeholder(scales[..., None], 1))
-    log_weights = jnp.where(where, log_weights, -jnp.inf)
+    log_weights = jnp.where(True if chosen.where is None else chosen.where, log_weights, -jnp.inf)
     v = arrays.get("v", sum_derivatives.placeholder(scales[..., None]))
+    if (asked := chosen.query_where) is not None:  # Padding may hold NaN.
+        x, scales = jnp.where(asked[..., None], x, 0), jnp.where(asked, scales, 0)
+
+    order = segments.BySegment(chosen)
+    x, scales = map(order.queries, (x, scales))
+    y, log_weights, v = map(order.points, (y, log_weights, v))
     if "kernel" in given or isinstance(metric, users.Traced):
         functions = given.get("kernel", kernel), metric
         own = KernelSum(
-            *functions, exclude_self, x, y, scales, log_weights, next(iter(weights), None)
+            *functions, order.choice, x, y, scales, log_weights, next(iter(weights), None)
         )
         result = (
             own.logsumexp() if reduction == "logsumexp" else own.product(v, reduction == "mean")
         )
     else:
-        excluded = arguments.with_rank(excluded, x.ndim - 1)
+        excluded, attributes = segments.as_operand(order.choice, x.shape[-2], x.ndim - 2)
+        call = call.with_attributes(**attributes)
         result, _ = sum_kernels.sums(x, y, scales, log_weights, excluded, v, *weights, call=call)
+    result = order.unsorted(result)
+    if chosen.spoilt is not None:  # Also where such a query has no points. The result stays linear.
+        result *= jnp.where(chosen.spoilt, jnp.nan, 1).astype(result.dtype)[..., None]
     is_matrix = "v" in given and jnp.ndim(given["v"]) > 1
     return arguments.rounded(result if is_matrix else result.squeeze(-1), dtype)
 
 
-def _checked(function: str, rows: dict[str, Array], w: Any, given: dict) -> dict[str, tuple]:
+def _checked(
+    function: str, rows: dict[str, Array], w: Any, chosen: Choice, given: dict
+) -> dict[str, tuple]:
     """The arguments besides the rows, each after the letters of its core dimensions."""
     others = {
         name: (core, shapes.per_row(function, name, given[name], side, rows[side]))
         for name, core, side in (
             ("query_scale", "n", "x"),
             ("log_weights", "m", "y"),
-            ("where", "m", "y"),
         )
         if name in given
     }
     if "v" in given:
         others["v"] = "mc", _as_values(function, given["v"], rows["y"])
+    arguments.require_real(function, {name: a for name, (_, a) in others.items()})
+    others |= chosen.named()
     batches = {name: a.shape[:-2] for name, a in rows.items()}
     batches["w"] = () if w is None else jnp.shape(w)[:-1]
     batches |= {name: a.shape[: -len(core)] for name, (core, a) in others.items()}
     arguments.require_broadcastable(function, "batch shape", batches)
     (scale,) = arguments.as_arrays(function, scale=given["scale"]).values()
     _check_scale(function, scale, jnp.broadcast_shapes(*batches.values()))
-    others["scale"] = "", scale
-
-    arrays = {name: a for name, (_, a) in others.items()}
-    arguments.require_boolean(function, arguments.given(where=arrays.pop("where", None)))
-    arguments.require_real(function, arrays)
-    return others
+    arguments.require_real(function, {"scale": scale})
+    return others | {"scale": ("", scale)}
 
 
 def _as_values(function: str, v: Any, y: Array) -> Array:

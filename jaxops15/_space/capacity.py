@@ -1,4 +1,4 @@
-"""The error for a list of pairs that has too little room, also where the count is traced."""
+"""The room in a list, and the error if pairs need more, also where their count is traced."""
 
 import functools
 from collections.abc import Sequence
@@ -8,10 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops15._core import compat, lowering
+from jaxops15._core import arguments, compat, lowering
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Signature
 from jaxops15._pairs import scratch
+
+
+def read(function: str, name: str, value: Any) -> int:
+    if (value := arguments.static_integer(function, name, value)) < 0:
+        raise ValueError(f"{function}: {name} must not be negative, but it is {value}.")
+    return value
 
 
 def require(needed: Any, max_pairs: int) -> None:

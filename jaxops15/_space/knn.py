@@ -3,18 +3,21 @@
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops15._core import arguments, entry
-from jaxops15._pairs import kernels, shapes
+from jaxops15._pairs import kernels, neighbours, shapes
+from jaxops15._pairs.boxes.lattice import Box, Periodic
+from jaxops15._pairs.choice import SegmentIds
 from jaxops15._pairs.formulas import metrics as users
-from jaxops15._pairs.neighbours import Neighbors, brute_force, check_sizes, finished
-from jaxops15._pairs.spec import Metric, Spec, read_spec
+from jaxops15._pairs.neighbours import BruteForce, Neighbors
+from jaxops15._pairs.spec import Metric, Spec
+from jaxops15._space import request as requests
 from jaxops15._space import search
 from jaxops15._space import space as spaces
-from jaxops15._space import tree as trees
-from jaxops15._space.lattice import Box, Periodic
 from jaxops15._space.points import Points
+from jaxops15._space.request import Request
 from jaxops15._space.tree import Tree
 
 
@@ -28,6 +31,8 @@ def knn(
     where: ArrayLike | None = None,
     query_where: ArrayLike | None = None,
     exclude_self: bool = False,
+    exclude: ArrayLike | None = None,
+    segment_ids: SegmentIds | None = None,
     metric: Metric | None = None,
     w: ArrayLike | None = None,
     V: ArrayLike | None = None,
@@ -53,6 +58,10 @@ def knn(
         where: Boolean, (..., m): the points that may be found. The others may hold NaN.
         query_where: Boolean, (..., n): the queries that have neighbours at all.
         exclude_self: Leaves out point i for query i. It needs n = m.
+        exclude: Integers (..., n, e): the points that each query leaves out, padded with -1 or m.
+        segment_ids: A pair of integer arrays (..., n) and (..., m), or one for both, in any order.
+            A query finds only the points with its own id, and a negative id is padding. For a tree
+            that has segments, one array is the queries'.
         method: All give the same result. A tree serves the Euclidean, squared, cityblock and
             Chebyshev distances without weights, in 1 to 8 dimensions.
         box: As in `build_tree`, and so is `periodic`. Each point counts by its nearest image. It
@@ -65,15 +74,21 @@ def knn(
     """
     k = arguments.static_integer("knn", "k", k)
     arguments.require_choice("knn", "method", method, ("auto", "tree", "brute"))
-    tree = trees.read("knn", points, box, periodic, where)
+    queries, tree, ids = requests.read_points(
+        "knn", queries, points, box, periodic, where, segment_ids
+    )
     spec, parameter = read_metric("knn", queries, tree, p, metric, dtype, w, V, VI)
-    static = spec, k, bool(exclude_self), method
-    if not by_tree(spec, parameter, tree, required=method == "tree"):
-        static = *static[:3], "brute"
-    elif method == "tree" or tree.periodic or (tree.nodes and method == "auto"):
-        spaces.check_images(spec, tree, None)
-        return _in_tree(*static, queries, tree, query_where)
-    return _knn(*static, parameter, queries, tree.points, tree.present, query_where)
+    request = requests.read(
+        spec, queries, tree, ids, query_where, exclude_self=exclude_self, exclude=exclude
+    )
+    if not requests.takes_tree(spec, parameter, tree, required=method == "tree"):
+        method = "brute"
+    elif method == "auto" and ids is not None and not tree.nodes:
+        method = "tree" if search.pays_for_segments(queries, tree.points, k) else "brute"
+    if method == "tree" or tree.periodic or (tree.nodes and method == "auto"):
+        requests.require_few_images(spec, request)
+        return _in_tree(spec, k, method, request.but(mutual=False))
+    return _knn(spec, k, method, parameter, queries, tree.points, request.whole_choice)
 
 
 def read_metric(
@@ -81,45 +96,28 @@ def read_metric(
 ) -> tuple[Spec, Any]:
     if not tree.nodes:
         shapes.warn_of_pair_masks(function, queries, tree.points, where=tree.present)
-    if callable(metric):
-        rows = {"queries": queries, "points": tree.points}
-        return users.metric(function, p, metric, dtype, *parameters, **rows)
-    return read_spec(function, metric, p, dtype, *parameters)
+    return users.read(function, p, metric, dtype, *parameters, queries=queries, points=tree.points)
 
 
-def by_tree(spec: Spec, parameter: Any, tree: Points, required: bool) -> bool:
-    """Whether a tree can serve. A box requires that too."""
-    fits = spec.metric in spaces.METRICS and parameter is None
-    if not fits and (required or tree.periodic):
-        raise ValueError(
-            f"{spec.function}: a tree or a box needs one of the metrics {', '.join(spaces.METRICS)}"
-            ", without w. To weight the axes, scale the points and the box."
-        )
-    return fits and (required or bool(tree.periodic) or trees.serves(tree.points.shape[-1]))
-
-
-@jax.jit(static_argnums=(0, 1, 2, 3))
-def _in_tree(
-    spec: Spec,
-    k: int,
-    exclude_self: bool,
-    method: str,
-    queries: Any,
-    tree: Points,
-    query_where: Any,
-) -> Neighbors:
-    space = spaces.prepare(spec, queries, tree, None, query_where, sort=method != "brute")
-    check_sizes(m := tree.points.shape[-2], k)
-    excluded = space.excluded(spec.function, exclude_self)
+@jax.jit(static_argnums=(0, 1, 2))
+def _in_tree(spec: Spec, k: int, method: str, request: Request) -> Neighbors:
+    space = spaces.prepare(spec, request, sort=method != "brute")
+    neighbours.check_sizes(m := space.tree.points.shape[-2], k)
+    listed = neighbours.with_spare(k, space.choice, m)
     found = Neighbors(
-        *(a[..., :k] for a in search.neighbours(space, "nearest", max(k, 1), excluded)[:2])
+        *(a[..., :listed] for a in search.neighbours(space, "nearest", max(listed, 1))[:2])
     )
-    found = finished(found, m, exclude_self or tree.present is not None, space.asked)
+    choice = space.choice
+    if request.tree.present is not None or space.tree.segments is not None:
+        choice = choice.but(where=space.tree.present)
+    found = neighbours.finished(neighbours.less_excluded(found, k, choice, m), m, choice)
+    found = neighbours.blanked(found, ~space.usable, jnp.nan, m) if space.tree.has_boxes else found
     return Neighbors(arguments.rounded(found.distances, space.dtype), found.indices)
 
 
-@jax.jit(static_argnums=(0, 1, 2, 3))
-def _knn(spec: Spec, k: int, exclude_self: bool, method: str, *given: Any) -> Neighbors:
-    kernel = search.either if method == "auto" else kernels.neighbours
-    found, dtype, _ = brute_force(spec, k, exclude_self, *given, kernel=kernel)
-    return Neighbors(arguments.rounded(found.distances, dtype), found.indices)
+@jax.jit(static_argnums=(0, 1, 2))
+def _knn(spec: Spec, k: int, method: str, *given: Any) -> Neighbors:
+    among = BruteForce(spec, *given)
+    neighbours.check_sizes(among.m, k)
+    found = among.nearest(k, search.either if method == "auto" else kernels.neighbours)
+    return Neighbors(arguments.rounded(found.distances, among.dtype), found.indices)

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxops15._pairs import shapes
+from jaxops15._pairs import choice, shapes
+from jaxops15._pairs.boxes.cells import Cell
+from jaxops15._pairs.boxes.lattice import Boxes, Flags
 from jaxops15._pairs.spec import Spec
 from jaxops15._pairs.tree import kernels
-from jaxops15._space.cells import Cell
 
 # The letters of each array's core dimensions.
-_CORES = {"points": "md", "present": "m", "lattice": "cd", "inside": "md", "wraps": "md"}
+_CORES = {"points": "md", "present": "m", "segments": "m", "inside": "md", "wraps": "md"}
 _NODES = kernels.NODES.split(",")
 
 
@@ -23,10 +24,12 @@ class Points:
     """An array is None where it is not needed, or not yet made.
 
     Attributes:
+        present: The user's mask.
         lattice: The user's. Until there are nodes, it is the box in any form.
         inside: The points' images in the cell.
         wraps: The shifts that were taken off to get there, in the user's basis.
         periodic: Empty without a box.
+        has_boxes: Whether each segment has its own.
         sheared: Whether the cell may be another than the user's.
         doubted: Whether the points may have been changed since the nodes were made.
         are_free: Whether the nodes were there before the program, and are not doubted.
@@ -40,7 +43,9 @@ class Points:
     inside: Any = None
     wraps: Any = None
     nodes: Any = None
-    periodic: tuple[bool, ...] = dataclasses.field(default=(), metadata={"static": True})
+    segments: Any = None
+    periodic: Flags = dataclasses.field(default=(), metadata={"static": True})
+    has_boxes: bool = dataclasses.field(default=False, metadata={"static": True})
     sheared: bool = dataclasses.field(default=False, metadata={"static": True})
     doubted: bool = dataclasses.field(default=False, metadata={"static": True})
     are_free: bool = dataclasses.field(default=False, metadata={"static": True})
@@ -48,6 +53,15 @@ class Points:
 
     def but(self, **changes: Any) -> "Points":
         return dataclasses.replace(self, **changes)
+
+    @property
+    def boxes(self) -> Boxes:
+        return Boxes(self.lattice, self.periodic, self.has_boxes)
+
+    @property
+    def findable(self) -> Array:
+        """Those that are neither masked nor padding."""
+        return choice.unpadded(self.present, self.segments)
 
     def positions(self, dtype: Any) -> Array:
         """In the cell, without a gradient."""
@@ -61,7 +75,8 @@ class Points:
 
         return self.but(
             **{name: mapped(core, getattr(self, name)) for name, core in _CORES.items()},
-            cell=self.cell and Cell(*(mapped("cd", a) for a in self.cell)),
+            lattice=mapped("gcd" if self.has_boxes else "cd", self.lattice),
+            cell=self.cell and Cell(*(mapped("gcd", a) for a in self.cell)),
             nodes=tuple(map(mapped, _NODES, self.nodes)),
         )
 

@@ -7,19 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops15._core import arguments, autodiff
+from jaxops15._core import autodiff
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call
-from jaxops15._pairs import gradients
+from jaxops15._pairs import gradients, shapes
 from jaxops15._pairs import kernels as brute
-from jaxops15._pairs.tree import columns, kernels
-from jaxops15._space import cells, lattice
+from jaxops15._pairs.boxes import cells
+from jaxops15._pairs.tree import images, kernels
+from jaxops15._pairs.tree.search import Search
 from jaxops15._space import tree as trees
 from jaxops15._space.points import Points
 from jaxops15._space.space import Space
 
 
-def neighbours(space: Space, search: str, k: int, excluded: Array) -> list[Array]:
+def neighbours(space: Space, search: str, k: int) -> list[Array]:
     """The distances, which are differentiable, and the indices, the shifts and the counts.
 
     The space's tree may be doubted.
@@ -29,18 +30,20 @@ def neighbours(space: Space, search: str, k: int, excluded: Array) -> list[Array
 
     def among(tree: Points) -> list[Array]:
         own = fixed._replace(tree=tree)
-        rest = excluded, *own.for_shifts
+        rest = *own.left_out, *own.for_shifts
         if search == "within" and dict(call.attributes)["metric"] == "euclidean":
-            return columns.search(kernels.neighbours, own.geometry, own.searched, *rest, call=call)
-        return kernels.neighbours(*own.geometry, *tree.nodes, *rest, call=call)
+            return own.search(kernels.neighbours, *rest, call=call)
+        return own.search.by_tree().search(kernels.neighbours, *rest, call=call)
 
     distances, indices, shifts, counts = trees.searching(
         jax.lax.stop_gradient(space.tree), among, space.inside.shape[-2]
     )
     moves = None
     if space.tree.periodic:  # In the user's basis, long vectors could cancel.
-        vectors, _, inverse = jax.tree.map(lambda a: a[..., None, :, :], space.cell)
-        moves = lattice.combined(cells.converted(shifts, inverse).astype(call.dtype), vectors)
+        vectors, _, inverse = jax.tree.map(
+            lambda a: a[..., None, :, :], space.of_queries(space.cell)
+        )
+        moves = images.combined(cells.converted(shifts, inverse).astype(call.dtype), vectors)
     plain = call.but(attributes=(("metric", dict(call.attributes)["metric"]), ("p", 2.0)))
     rows = (a.astype(call.dtype) for a in (space.queries, space.tree.points))
     again = gradients.to_neighbours(plain, indices, *rows, moves=moves)
@@ -61,6 +64,14 @@ def _pays(platform: str, n: int, m: int, d: int, k: int) -> bool:
     return 20_000 + sorting + n * walk < n * (0.33 * m + 8 * k * math.log(m / k))
 
 
+def pays_for_segments(queries: Any, points: Any, k: int) -> bool:
+    """Their sizes are not known, but a small segment costs a tree little."""
+    (m, d), n = points.shape[-2:], shapes.count_of(queries)
+    if any(map(jax.export.is_symbolic_dim, (n, m))) or not 0 < k <= m or n in (0, math.inf):
+        return False
+    return _pays("cpu", n, m, d, k)
+
+
 def _either(x1: Array, x2: Array, present: Array, excluded: Array, **attributes: Any) -> Any:
     """It is traced only when a call is lowered, and so it sees the batches that vmap has made."""
     del attributes["sum_axes"]
@@ -71,11 +82,11 @@ def _either(x1: Array, x2: Array, present: Array, excluded: Array, **attributes:
         return brute.neighbours(x1, x2, present, excluded, call=call)
 
     def by_tree() -> Any:
-        nodes = kernels.tree(x2, present, call=Call(call.dtype))
-        zeros = jnp.zeros(1, call.dtype), jnp.zeros((d, d), call.dtype), jnp.zeros(d, jnp.int32)
-        box = (arguments.with_rank(a, x1.ndim - 2 + a.ndim) for a in zeros)
+        nodes = kernels.tree(x2, present, kernels.one_segment(x2), call=Call(call.dtype))
+        left_out = kernels.leaving_out(x1.ndim - 2, excluded[..., 0])
         search = call.with_attributes(half=False, s=0, search="nearest")
-        return kernels.neighbours(x1, *box, *nodes, excluded, call=search)[:2]
+        space = Search.of(x1, x2, nodes=(*nodes,)).by_tree()
+        return space.search(kernels.neighbours, *left_out, call=search)[:2]
 
     sets = math.prod(jnp.broadcast_shapes(x2.shape[:-2], present.shape[:-1]))
     queries = math.prod(jnp.broadcast_shapes(x1.shape[:-1], (*x2.shape[:-2], 1)))

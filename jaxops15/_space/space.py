@@ -1,4 +1,4 @@
-"""Queries, a tree and a radius, as the kernels take them."""
+"""Queries, a tree and their radii, as the kernels take them."""
 
 from typing import Any, NamedTuple
 
@@ -7,17 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops15._core import arguments, entry, mesh_axes
+from jaxops15._core import arguments, mesh_axes
 from jaxops15._core.signature import Call
-from jaxops15._pairs import operands, radii, shapes
+from jaxops15._pairs import operands, segments, shapes
+from jaxops15._pairs.boxes import cells
+from jaxops15._pairs.boxes.cells import Cell
+from jaxops15._pairs.boxes.nearest import Finder
+from jaxops15._pairs.choice import Choice
+from jaxops15._pairs.scan import broadcasting
 from jaxops15._pairs.spec import Spec
-from jaxops15._pairs.tree.columns import Searched
-from jaxops15._space import cells, lattice
+from jaxops15._pairs.tree import images, kernels
+from jaxops15._pairs.tree.search import Search
 from jaxops15._space import tree as trees
-from jaxops15._space.cells import Cell
 from jaxops15._space.points import Points
+from jaxops15._space.request import Request
 
-METRICS = "euclidean", "sqeuclidean", "cityblock", "chebyshev"
+# No image within reach has this number.
+_NO_IMAGE = 1 << 24
 
 
 class Space(NamedTuple):
@@ -25,34 +31,54 @@ class Space(NamedTuple):
 
     Attributes:
         call: For kernels. Their distances are then rounded to `dtype`.
+        choice: It is checked.
         inside: The queries' images in the cell, without a gradient. Those not asked for are NaN.
         query_wraps: With a box, the shifts that were taken off them, in the user's basis.
+        radii: Those of the queries and of the points, as `Choice.radii` gives them.
         cell: Without a box, its vectors are 0.
-        reaches: As in lattice.py. They are negative where the box or the radius cannot be used.
+        reaches: As in lattice.py. They are negative where a box or a radius cannot be used.
     """
 
     call: Call
     dtype: np.dtype
     queries: Array
-    asked: Array | None
+    choice: Choice
     tree: Points
     inside: Array
     query_wraps: Array | None
-    radius: Array
+    radii: tuple[Array, Array] | None
     cell: Cell
     reaches: Array
     mutual: bool
 
     @property
-    def geometry(self) -> list[Array]:
-        """The first operands of a kernel."""
-        return [self.inside, *jax.lax.stop_gradient([self.radius, self.cell.vectors, self.reaches])]
+    def search(self) -> Search:
+        tree = jax.lax.stop_gradient(self.tree)
+        radii, point_radii = self.radii or (None, None)
+        return Search.of(
+            self.inside,
+            jnp.where(tree.findable[..., None], tree.positions(self.call.dtype), jnp.nan),
+            radii=radii,
+            point_radii=point_radii,
+            query_segments=self.choice.query_segments,
+            point_segments=tree.segments,
+            lattice=jax.lax.stop_gradient(self.cell.vectors),
+            reaches=self.reaches,
+            nodes=tree.nodes,
+            has_free_nodes=tree.are_free,
+            mutual=self.mutual,
+        )
 
     @property
-    def searched(self) -> Searched:
-        tree = jax.lax.stop_gradient(self.tree)
-        points = jnp.where(tree.present[..., None], tree.positions(self.call.dtype), jnp.nan)
-        return Searched(points, tree.nodes, tree.are_free, self.mutual)
+    def left_out(self) -> list[Array]:
+        """The operands after a search's own."""
+        rank, omitted = self.inside.ndim - 2, None
+        if self.choice.exclude is not None and self.radii:
+            indices, numbers = self.exclusions()
+            numbers = jnp.zeros_like(indices) if numbers is None else numbers
+            omitted = jnp.stack(jnp.broadcast_arrays(indices, numbers), -1)
+        own = shapes.own_points(self.choice.exclude_self, self.inside.shape[-2], rank)
+        return kernels.leaving_out(rank, own, omitted)
 
     @property
     def for_shifts(self) -> tuple[Array, ...]:
@@ -61,121 +87,120 @@ class Space(NamedTuple):
             return ()
         identity = jnp.eye(self.inside.shape[-1], dtype=jnp.int32)
         basis = identity if self.cell.basis is None else self.cell.basis
-        return self.query_wraps, self.tree.wraps, arguments.with_rank(basis, self.inside.ndim)
+        return self.query_wraps, self.tree.wraps, arguments.with_rank(basis, self.inside.ndim + 1)
 
-    @property
-    def wraps(self) -> tuple[Array, ...]:
-        """With a box: those of the queries and of the points, in the cell's basis."""
-        return tuple(cells.converted(a, self.cell.inverse) for a in self.for_shifts[:2])
+    def of_queries(self, table: Any) -> Any:
+        """From arrays with a row for each box: one for each query, or one for all."""
+        return cells.of_rows(table, self.choice.query_segments)
+
+    def is_usable(self, ids: Array | None) -> Array:
+        """For rows of these segments, or for all: whether their box and its radius are."""
+        usable = cells.of_rows(self.reaches[..., 0] >= 0, ids)
+        if ids is None:
+            return usable
+        return (ids < 0) | (
+            usable & (ids < self.reaches.shape[-2]) if self.tree.has_boxes else usable
+        )
 
     @property
     def usable(self) -> Array:
-        """(..., 1)."""
-        return self.reaches[..., :1] >= 0
+        """For each query, or for all."""
+        usable = self.is_usable(self.choice.query_segments)
+        return usable if self.choice.spoilt is None else usable & ~self.choice.spoilt
 
-    def excluded(self, function: str, exclude_self: bool) -> Array:
-        n, m = self.queries.shape[-2], self.tree.points.shape[-2]
-        own = shapes.excluded(function, exclude_self, n, m)
-        return arguments.with_rank(own, self.queries.ndim - 1)
-
-
-def is_mutual(queries: Any, query_where: Any, tree: Points) -> bool:
-    """Whether they are known to be the points, with the same mask."""
-    has_same_mask = query_where is tree.present or (query_where is None and tree.unmasked)
-    return queries is tree.points and has_same_mask
-
-
-def allows(radius: Any, metric: str) -> Any:
-    """Whether a distance could be at most this. Some metrics give negative ones."""
-    return radius >= (-np.inf if metric in ("dot", "function") else 0)
-
-
-def read_radius(spec: Spec, radius: Any) -> Any:
-    function = spec.function
-    radius = entry.from_host(function, "radius", radius)
-    if radius is None or np.ndim(radius) or np.iscomplexobj(radius):
-        raise ValueError(
-            f"{function}: radius must be one real number, not {radius!r}. Use jax.vmap for several."
+    def exclusions(self) -> tuple[Array, Array | None]:
+        """(..., n, k): the points that each query leaves out, and their nearest images' numbers."""
+        indices, tree = self.choice.exclude.astype(jnp.int32), self.tree
+        if not tree.periodic:
+            return indices, None
+        rank, metric = indices.ndim - 2, dict(self.call.attributes)["metric"]
+        ends = (
+            segments.take(tree.positions(self.call.dtype), indices, rank)
+            - self.inside[..., None, :]
         )
-    if arguments.is_at_hand(radius) and not allows(jax.device_get(radius), spec.metric):
-        raise ValueError(f"{function}: radius must not be negative or NaN, but it is {radius}.")
-    return radius
+        signs = jnp.where(
+            indices < shapes.own_points(True, indices.shape[-2], rank)[..., None], -1, 1
+        )
 
+        def local(ends: Array, indices: Array, signs: Array, *own: Array) -> Array:
+            finder = Finder(*(jnp.expand_dims(a, rank + 1) for a in own))
+            ends = jnp.where(indices[..., None] < 0, 0, ends)
+            shifts = finder.shifts(ends, metric, signs[..., None].astype(jnp.int32))
+            numbers = (shifts.astype(jnp.int32) * images.strides(finder.reaches)).sum(-1, jnp.int32)
+            return jnp.where(
+                (abs(shifts) <= finder.reaches.astype(shifts.dtype)).all(-1), numbers, _NO_IMAGE
+            )
 
-def check_images(spec: Spec, tree: Points, radius: Any) -> None:
-    """If the box is concrete, and the radius too. That is None for the nearest images."""
-    given = jax.tree.leaves((tree.lattice, radius))
-    if not tree.periodic or not all(map(arguments.is_at_hand, given)):
-        return
-    cell = cells.on_host(tree.lattice, tree.periodic, tree.sheared)
-    radius = None if radius is None else np.full(1, jax.device_get(radius), np.float64)
-    if (_reaches(cell, tree.periodic, spec.metric, radius) < 0).any():
-        cause = f"radius={radius[0]} spans" if radius is not None else "finding the nearest takes"
-        raise ValueError(
-            f"{spec.function}: in this box, {cause} more than {lattice.MOST_IMAGES} periodic "
-            "images. Check the units. With a skewed cell that is periodic along some axes only, "
-            "knn needs a Euclidean metric."
+        finder = self.of_queries(Finder.of(self.cell.vectors, tree.periodic, metric, self.reaches))
+        text = "nkd,nk,nk,ndd,ndd,nu,nd->nk"
+        return indices, mesh_axes.per_batch(
+            local, text, ends, indices, signs, *finder, splittable="n"
         )
 
 
-def _reaches(cell: Cell, periodic: tuple[bool, ...], metric: str, radius: Any) -> Any:
-    if radius is None:
-        reaches = lattice.reaches_of_nearest(cell.vectors, periodic, metric)
-    else:
-        reaches = lattice.reaches_within(cell.vectors, periodic, metric, radius)
-    if cell.basis is None:
-        return reaches
-    fits = cells.within_int32(reaches[..., None, :], cell)[..., 0]
-    return reaches.__array_namespace__().where(fits, reaches, -1)
-
-
-def prepare(
-    spec: Spec,
-    queries: Any,
-    tree: Points,
-    radius: Any,
-    query_where: Any = None,
-    sort: bool = True,
-    mutual: bool = False,
-) -> Space:
-    """The radius is None in a search for the nearest.
-
-    The caller must search the tree by way of `trees.searching`. `mutual` says that the queries are
-    the points, with the same mask.
-    """
-    rows = shapes.as_rows(spec, queries=queries, points=tree.points)
+def prepare(spec: Spec, request: Request, sort: bool = True) -> Space:
+    """The caller must search the tree by way of `trees.searching`."""
+    tree, has_radius = request.tree, request.choice.radius is not None
+    rows = shapes.as_rows(spec, queries=request.queries, points=tree.points)
     call, dtype = operands.result_type(spec, [*rows.values()], 2)
-    call, named = call.unrounded(), {"queries": ("nd", rows["queries"])}
-    if radius is not None and spec.metric == "euclidean":
+    call = call.unrounded()
+    if has_radius and spec.metric == "euclidean":
         tree = trees.for_radius(spec, tree, call, rows["queries"].shape[-2])
     else:
         tree = trees.built(spec, tree, call, sort)
-    if query_where is not None:
-        mask = shapes.per_row(spec.function, "query_where", query_where, "queries", rows["queries"])
-        arguments.require_boolean(spec.function, {"query_where": mask})
-        named["query_where"] = "n", mask
-    tree, arrays = tree.aligned(spec, named)
-    queries, asked = mesh_axes.gathered(arrays["queries"]), arrays.get("query_where")
-    mutual = mutual and not mesh_axes.splits(queries, [-2])  # A device has only some of them.
+    choice = request.choice.checked(spec, rows)
+    tree, arrays = tree.aligned(spec, {"queries": ("nd", rows["queries"])} | choice.named())
+    queries, choice = mesh_axes.gathered(arrays["queries"]), choice.taken_from(arrays)
+    mutual = request.mutual and not mesh_axes.splits(queries, [-2])  # A device has only some.
 
     rank, d = queries.ndim - 2, queries.shape[-1]
-    inside = jax.lax.stop_gradient(queries).astype(call.dtype)
-    length = (
-        jnp.zeros((), call.dtype) if radius is None else radii.widened(radius, dtype, call.dtype)
-    )
-    length = arguments.with_rank(length, rank + 1)
+    inside, radii, longest = jax.lax.stop_gradient(queries).astype(call.dtype), None, None
+    if has_radius:
+        if choice.point_radius is not None:
+            choice = choice.but(point_radius=mesh_axes.gathered(choice.point_radius))
+        radii = choice.but(where=tree.findable).radii(spec, dtype, call.dtype)
+        longest = _longest(radii, choice, tree)
     if cell := tree.cell:
         inside, wraps = (
             (tree.positions(call.dtype), tree.wraps)
             if mutual
-            else cells.wrap(inside, cell, tree.periodic)
+            else cells.wrap(inside, cell, tree.periodic, choice.query_segments)
         )
-        fixed = jax.lax.stop_gradient(cell)
-        reaches = _reaches(fixed, tree.periodic, spec.metric, None if radius is None else length)
+        reaches = cells.reaches(jax.lax.stop_gradient(cell), tree.periodic, spec.metric, longest)
     else:
-        cell, wraps = Cell(jnp.zeros((*(1,) * rank, d, d), call.dtype)), None
-        reaches = jnp.where(length >= 0, 0, jnp.full((*(1,) * rank, d), -1, jnp.int32))
+        cell, wraps = Cell(jnp.zeros((*(1,) * rank, 1, d, d), call.dtype)), None
+        reaches = jnp.zeros((*(1,) * rank, 1, d), jnp.int32)
+        reaches = reaches if longest is None else jnp.where(longest >= 0, reaches, -1)
+    asked = choice.query_where
+    if tree.has_boxes:
+        asked &= choice.query_segments < reaches.shape[-2]
     if asked is not None:
         inside = jnp.where(asked[..., None], inside, jnp.nan)
     call = call.with_attributes(metric=spec.metric, half=False, s=d * bool(tree.periodic))
-    return Space(call, dtype, queries, asked, tree, inside, wraps, length, cell, reaches, mutual)
+    return Space(call, dtype, queries, choice, tree, inside, wraps, radii, cell, reaches, mutual)
+
+
+def _longest(radii: tuple[Array, Array], choice: Choice, tree: Points) -> Array:
+    """(..., boxes, 1): the longest pair in each box, or NaN if a bad radius spoils all of it."""
+    boxes = tree.lattice.shape[-3] if tree.has_boxes else 1
+
+    def greatest(values: Array, ids: Array | None) -> Array:
+        if not tree.has_boxes or values.shape[-1] == 1:
+            return values.max(-1, keepdims=True, initial=0)
+
+        def of_batch(values: Array, ids: Array) -> Array:
+            return jnp.maximum(jax.ops.segment_max(values, ids, boxes), 0)
+
+        def local(*arrays: Array) -> Array:
+            return broadcasting(of_batch, arrays[:2], values.ndim - 1)
+
+        return mesh_axes.per_batch(local, "m,m,gcd->g", values, ids, tree.lattice)
+
+    of_queries, of_points = radii
+    if of_queries.shape[-1] != 1:  # A bad one spoils only its own query.
+        of_queries = jnp.where(of_queries >= 0, of_queries, 0)
+    is_bad = greatest(jnp.isnan(of_points).astype(of_points.dtype), tree.segments) > 0
+    if of_queries.shape[-1] == 1:
+        is_bad |= jnp.isnan(of_queries)
+    longest = greatest(of_queries, choice.query_segments) + greatest(of_points, tree.segments)
+    return jnp.where(is_bad, jnp.nan, longest)[..., None]

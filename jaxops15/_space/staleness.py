@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array
 
 from jaxops15._core import arguments, mesh_axes
+from jaxops15._pairs.boxes import cells
 from jaxops15._pairs.tree import reference
-from jaxops15._space import cells
 from jaxops15._space.points import Points
 
 # How many points are compared. To compare all would cost a few queries far more than their search.
@@ -28,7 +28,10 @@ def has_a_trees_types(given: Points) -> bool:
     types = [(bool, m), (real, m, d), (np.int32, m), (real, leaves, 4, d), (np.int32, leaves, 2)]
     if given.periodic:
         arrays += [given.lattice, given.inside, given.wraps]
-        types += [(real, d, d), (real, m, d), (np.int32, m, d)]
+        boxes = np.shape(given.lattice)[-3:-2] * given.has_boxes
+        types += [(real, *boxes, d, d), (real, m, d), (np.int32, m, d)]
+    if given.segments is not None:
+        arrays, types = [*arrays, given.segments], [*types, (np.int32, m)]
     pairs = zip(arrays, types, strict=True)
     return all(a.dtype == dtype and a.shape == (*batch, *core) for a, (dtype, *core) in pairs)
 
@@ -64,15 +67,23 @@ def _differs(given: Points, stride: int) -> Array:
         return ((a != b) & ((a == a) | (b == b))).any(-1)
 
     wrong = (index >= m) | (
-        take(given.present[..., None], index[..., None])[..., 0] != (order >= 0)
+        take(given.findable[..., None], index[..., None])[..., 0] != (order >= 0)
     )
     points = take(given.points, index[..., None]).astype(rows.dtype)
+    ids = (
+        None
+        if given.segments is None
+        else take(given.segments[..., None], index[..., None])[..., 0]
+    )
     if given.cell:
-        points, wraps = cells.wrap(points, given.cell, given.periodic)
+        points, wraps = cells.wrap(points, given.cell, given.periodic, ids)
         wrong |= unequal(points, take(given.inside, index[..., None]))
         wrong |= unequal(wraps, take(given.wraps, index[..., None]))
     regular = (order >= 0) & ~jnp.isnan(points).any(-1)
     wrong |= unequal(rows, jnp.where(regular[..., None], points, jnp.nan))
+    if ids is not None:  # Any will do that ascend among the rows of each kind.
+        is_alike = (order[..., 1:] >= 0) & (regular[..., 1:] == regular[..., :-1])
+        wrong |= (is_alike & (ids[..., 1:] < ids[..., :-1])).any(-1, keepdims=True)
 
     # As in src/ops/space/tree.h.
     leaves, leaf = reference.leaves_of(m), jnp.arange(m)[::stride] // reference.LEAF_ROWS

@@ -1,6 +1,7 @@
 """build_tree, and the points of a search in whichever form they are given."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -13,13 +14,13 @@ from jax.typing import ArrayLike
 
 from jaxops15._core import arguments, entry, mesh_axes
 from jaxops15._core.signature import Call
-from jaxops15._jit.steps import MOST_AXES
-from jaxops15._pairs import operands, shapes
+from jaxops15._pairs import choice, operands, shapes
+from jaxops15._pairs.boxes import cells, lattice, nearest
+from jaxops15._pairs.boxes.lattice import Box, Flags, Periodic
 from jaxops15._pairs.spec import Spec
-from jaxops15._pairs.tree import columns, kernels, reference
-from jaxops15._space import cells, lattice, staleness
-from jaxops15._space.cells import Cell
-from jaxops15._space.lattice import Box, Periodic
+from jaxops15._pairs.tree import kernels, reference
+from jaxops15._pairs.tree.search import are_few
+from jaxops15._space import staleness
 from jaxops15._space.points import Points
 
 _T = TypeVar("_T")
@@ -29,8 +30,8 @@ _T = TypeVar("_T")
 class Tree:
     """What `build_tree` returns. It is a pytree of arrays, whose batch dimensions come first.
 
-    `dataclasses.replace(tree, points=new)` builds a tree of the new points, with the same box and
-    mask.
+    `dataclasses.replace(tree, points=new)` builds a tree of the new points, with the same box,
+    mask and segments.
 
     Attributes:
         points: As they were given. The other fields are private.
@@ -43,7 +44,8 @@ class Tree:
     _inside: Any
     _wraps: Any
     _nodes: Any
-    _periodic: tuple[bool, ...]
+    _segments: Any
+    _periodic: Flags
 
     # The same, once its leaves are known to agree. It is lost when the pytree is taken apart.
     _checked = None  # type: Points | None
@@ -59,13 +61,18 @@ _LEAVES = tuple(field.name for field in dataclasses.fields(Tree))[:-1]
 
 def _assembled(static: tuple, leaves: Iterable[Any]) -> Tree:
     tree = object.__new__(Tree)
-    vars(tree).update(zip(_LEAVES, leaves, strict=True), _periodic=static[0])
+    vars(tree).update(itertools.zip_longest(_LEAVES, leaves), _periodic=static[0])
     return tree
+
+
+def _children(tree: Tree) -> dict[str, Any]:
+    """Without segments it has no child for them, as in the programs of earlier releases."""
+    return {k: vars(tree)[k] for k in _LEAVES[: None if tree._segments is not None else -1]}
 
 
 def _tree_of(given: Points) -> Tree:
     leaves = given.points, given.present, given.lattice, given.inside, given.wraps, given.nodes
-    tree = _assembled((given.periodic,), leaves)
+    tree = _assembled((given.periodic,), (*leaves, given.segments))
     vars(tree)["_checked"] = given
     return tree
 
@@ -73,11 +80,11 @@ def _tree_of(given: Points) -> Tree:
 jax.tree_util.register_pytree_with_keys(
     Tree,
     lambda tree: (
-        [(jax.tree_util.GetAttrKey(k), vars(tree)[k]) for k in _LEAVES],
+        [(jax.tree_util.GetAttrKey(k), a) for k, a in _children(tree).items()],
         (tree._periodic,),
     ),
     _assembled,
-    lambda tree: ([vars(tree)[k] for k in _LEAVES], (tree._periodic,)),
+    lambda tree: ([*_children(tree).values()], (tree._periodic,)),
 )
 jax.export.register_pytree_node_serialization(
     Tree,
@@ -93,34 +100,47 @@ def build_tree(
     box: Box | None = None,
     periodic: Periodic = True,
     where: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
 ) -> Tree:
     """A k-d tree, which `knn` and the radius functions take in place of `points`.
 
     They sort the points themselves, so this pays only where the same points are searched again. The
-    tree keeps the box and the mask, and derivatives pass through it to `points` and `box`.
+    tree keeps the box, the mask and the segments, and derivatives pass through it to `points` and
+    `box`.
 
     Args:
         points: Shape (..., m, d), with d from 1 to 8.
         box: A length, d lengths, or a (d, d) matrix whose rows are the lattice vectors. Points may
-            lie outside it.
-        periodic: Whether the box repeats, for all axes or for each.
+            lie outside it. With segments it may be (S, d, d), with a box for each.
+        periodic: Whether the box repeats, for all vectors or for each; with segments, also (S, d).
+            It may be traced. A vector that does not repeat may be zero.
         where: Boolean, (..., m): the points that may be found. The others may hold NaN.
+        segment_ids: Integers (..., m), as in `knn`. A search then takes those of its queries.
 
     >>> tree = jaxops15.build_tree(jnp.array([[1.0], [4.0], [9.0]]), box=10.0)
     >>> jaxops15.knn(jnp.array([[0.25]]), tree, 2)
     Neighbors(distances=Array([[0.75, 1.25]], dtype=float32), indices=Array([[0, 2]], dtype=int32))
     """
-    return _tree_of(_checked(read("build_tree", points, box, periodic, where)))
+    ids, of_points = choice.read_segments("build_tree", segment_ids)
+    if ids is not of_points:
+        raise TypeError(
+            "build_tree: segment_ids must be one array, for the points. Pass those of the queries "
+            "to the search."
+        )
+    return _tree_of(_checked(read("build_tree", points, box, periodic, where, ids)))
 
 
 def _checked(given: Points) -> Points:
     """Built, and with what a search can make use of knowing before it is traced."""
     found = _build_tree(given)
-    points = given.points
-    # A search sees that its queries are these points only if they are still the same object.
-    is_same = isinstance(points, Array) and jax.typeof(points) == jax.typeof(found.points)
+
+    def kept(old: Any, new: Any) -> Any:
+        """A search sees that its queries are the points only while they are the same object."""
+        return old if isinstance(old, Array) and jax.typeof(old) == jax.typeof(new) else new
+
     return found.but(
-        points=points if is_same else found.points,
+        points=kept(given.points, found.points),
+        segments=kept(given.segments, found.segments),
         are_free=arguments.is_at_hand(found.nodes[0]),
         unmasked=given.unmasked,
     )
@@ -133,25 +153,34 @@ def _build_tree(given: Points) -> Points:
     return refreshed(built(spec, given, call))
 
 
-def read(function: str, points: Any, box: Any, periodic: Periodic, where: Any) -> Points:
-    """Checks what can be checked before tracing."""
+def read(
+    function: str, points: Any, box: Any, periodic: Periodic, where: Any, segments: Any = None
+) -> Points:
+    """Checks what can be checked before tracing. `segments` replace those of a tree."""
     if isinstance(points, Tree):
         if box is not None or where is not None or periodic is not True:
             raise ValueError(
                 f"{function}: a tree brings its own box, periodic and where. "
                 "Pass them to build_tree."
             )
-        return points._checked or _reassembled(function, points)
+        given = points._checked or _reassembled(function, points)
+        if segments is None or segments is given.segments:
+            return given
+        given = given.but(segments=segments, nodes=None, cell=None, inside=None, wraps=None)
+        return given.but(doubted=False, are_free=False)
     points = entry.from_host(function, "points", points, True)
     where = entry.from_host(function, "where", where)
     if np.ndim(points) < 2:
         shapes.as_rows(Spec(function, "euclidean", 2.0, None), points=points)
-    if box is None and periodic is True:
-        return Points(points, where, unmasked=where is None)
-    box, flags = lattice.read(function, box, periodic, np.shape(points)[-1])
-    flags = () if box is None else flags
-    sheared = cells.may_be_sheared(box, flags)
-    return Points(points, where, box, periodic=flags, sheared=sheared, unmasked=where is None)
+    boxes = lattice.read(function, box, periodic, np.shape(points)[-1], segments is not None)
+    return _with_boxes(Points(points, where, segments=segments, unmasked=where is None), boxes)
+
+
+def _with_boxes(given: Points, boxes: lattice.Boxes) -> Points:
+    if not boxes.periodic:
+        return given
+    given = given.but(lattice=boxes.vectors, periodic=boxes.periodic, has_boxes=boxes.per_segment)
+    return given.but(sheared=cells.may_be_sheared(boxes))
 
 
 def _unsorted(function: str, tree: Tree) -> Points:
@@ -167,15 +196,15 @@ def _unsorted(function: str, tree: Tree) -> Points:
     unmasked = arguments.is_at_hand(present) and bool(np.asarray(present).all())
     if present.shape[-1] != m and unmasked:
         present = np.ones((*present.shape[:-1], m), bool)
-    if present.shape[-1] != m or (tree._periodic and np.shape(tree._lattice)[-2:] != (d, d)):
+    counts = {m, present.shape[-1], *np.shape(tree._segments)[-1:]}
+    if len(counts) > 1 or (tree._periodic and np.shape(tree._lattice)[-2:] != (d, d)):
         raise ValueError(
-            f"{function}: this tree's points were changed to shape {rows.shape}, which its mask "
-            "or its box does not fit. Call build_tree for them."
+            f"{function}: this tree's points were changed to shape {rows.shape}, which its mask, "
+            "its segments or its box does not fit. Call build_tree for them."
         )
-    sheared = cells.may_be_sheared(tree._lattice, tree._periodic)
-    return Points(
-        points, present, tree._lattice, periodic=tree._periodic, sheared=sheared, unmasked=unmasked
-    )
+    per_segment = tree._segments is not None and np.ndim(tree._lattice) == present.ndim + 2
+    boxes = lattice.Boxes(tree._lattice, tree._periodic, per_segment)
+    return _with_boxes(Points(points, present, segments=tree._segments, unmasked=unmasked), boxes)
 
 
 def _reassembled(function: str, tree: Tree) -> Points:
@@ -191,18 +220,16 @@ def _reassembled(function: str, tree: Tree) -> Points:
     return given
 
 
-def serves(d: Any) -> bool:
-    return not jax.export.is_symbolic_dim(d) and 1 <= d <= MOST_AXES
-
-
 def built(spec: Spec, given: Points, call: Call, sort: bool = True) -> Points:
     """With a cell, and with nodes of the call's dtype, which may yet be doubted.
 
     Without `sort`, they make a search measure every pair.
     """
     if given.nodes and given.nodes[0].dtype == call.dtype and sort:
-        return _with_cell(given, given.lattice) if given.periodic and not given.cell else given
-    return _sorted(_validated(spec, given, call), call.dtype, sort)
+        if given.periodic and not given.cell:
+            return given.but(cell=cells.of_lattice(given.boxes, given.sheared))
+        return given
+    return _sorted(_validated(spec, given, call), call.dtype, sort or given.segments is not None)
 
 
 def for_radius(spec: Spec, given: Points, call: Call, queries: Any) -> Points:
@@ -213,7 +240,7 @@ def for_radius(spec: Spec, given: Points, call: Call, queries: Any) -> Points:
     if not (given.nodes and given.nodes[0].dtype == call.dtype):
         return _placed(_validated(spec, given, call), call.dtype).but(nodes=())
     tree = built(spec, given, call)
-    if not tree.doubted or columns.are_few(queries, tree.points.shape[-2]):
+    if not tree.doubted or are_few(queries, tree.points.shape[-2]):
         return tree
     return _placed(tree, call.dtype).but(nodes=refreshed(tree).nodes, doubted=False)
 
@@ -221,46 +248,43 @@ def for_radius(spec: Spec, given: Points, call: Call, queries: Any) -> Points:
 def _validated(spec: Spec, given: Points, call: Call) -> Points:
     (points,) = shapes.as_rows(spec, points=given.points).values()
     *_, m, d = points.shape
-    if not serves(d):
-        raise ValueError(
-            f"{spec.function}: trees and boxes are for 1 to {MOST_AXES} dimensions, not "
-            f"{d}. knn and radius_neighbors take more by brute force, as does pair_reduce."
-        )
+    nearest.require_dimensions(spec.function, d)
     if not jax.export.is_symbolic_dim(m) and m >= reference.NO_INDEX:
         raise ValueError(f"{spec.function}: a tree holds fewer than 2^31 - 1 points, not {m}.")
     present = jnp.ones(m, bool)
     if given.present is not None:
         present = shapes.per_row(spec.function, "where", given.present, "points", points)
         arguments.require_boolean(spec.function, {"where": present})
-    both = shapes.aligned(spec, {"points": ("md", points), "where": ("m", present)})
-    points = mesh_axes.gathered(both["points"], (-2, -1))
-    present = mesh_axes.gathered(both["where"])
+    named = {"points": ("md", points), "where": ("m", present)}
+    if given.segments is not None:
+        ids = shapes.per_row(spec.function, "segment_ids", given.segments, "points", points)
+        named["segment_ids"] = "m", choice.as_segments(ids)
+    arrays = shapes.aligned(spec, named)
+    points = mesh_axes.gathered(arrays.pop("points"), (-2, -1))
+    present, *ids = map(mesh_axes.gathered, arrays.values())
 
-    unsorted = Points(points, present, periodic=given.periodic, sheared=given.sheared)
-    if given.periodic:
-        vectors = mesh_axes.whole(jnp.asarray(given.lattice)).astype(call.dtype)
-        vectors = lattice.of_box(vectors, given.periodic)
-        unsorted = _with_cell(unsorted, arguments.with_rank(vectors, points.ndim))
-    return unsorted
-
-
-def _with_cell(given: Points, vectors: Array) -> Points:
-    cell = cells.reduced(vectors, given.periodic) if given.sheared else Cell(vectors)
-    return given.but(lattice=vectors, cell=cell)
+    unsorted = Points(points, present, segments=next(iter(ids), None), periodic=given.periodic)
+    if not given.periodic:
+        return unsorted
+    vectors, cell = cells.of_boxes(given.boxes, given.sheared, call.dtype, points.ndim - 2)
+    return unsorted.but(
+        lattice=vectors, cell=cell, has_boxes=given.has_boxes, sheared=given.sheared
+    )
 
 
 def _placed(given: Points, dtype: np.dtype) -> Points:
     if not given.cell:
         return given
     points = jax.lax.stop_gradient(given.points).astype(dtype)
-    inside, wraps = cells.wrap(points, given.cell, given.periodic)
+    inside, wraps = cells.wrap(points, given.cell, given.periodic, given.segments)
     return given.but(inside=inside, wraps=wraps)
 
 
 def _sorted(given: Points, dtype: np.dtype, sort: bool = True) -> Points:
     given = _placed(given, dtype)
-    both = given.positions(dtype), given.present
-    nodes = kernels.tree(*both, call=Call(dtype)) if sort else _flat(*both)
+    both = given.positions(dtype), given.findable
+    ids = kernels.one_segment(both[0]) if given.segments is None else given.segments
+    nodes = kernels.tree(*both, ids, call=Call(dtype)) if sort else _flat(*both)
 
     # All of a Tree's leaves have the whole batch, so that vmap can take it apart.
     def full(core: Sequence[str], a: Array) -> Array:

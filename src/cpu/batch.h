@@ -42,8 +42,8 @@ struct Matrix {
   Window window(int64_t r, int rows, int64_t c, int columns) const {
     return {row(r) + c, stride, rows, columns};
   }
-  int64_t index(int64_t r) const {
-    return first.dtype == DType::kInt64 ? as<int64_t>()[r][0] : as<int32_t>()[r][0];
+  int64_t index(int64_t r, int64_t c = 0) const {
+    return first.dtype == DType::kInt64 ? as<int64_t>()[r][c] : as<int32_t>()[r][c];
   }
   template <class T>
   Strided<T> as() const {

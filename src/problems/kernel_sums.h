@@ -19,7 +19,7 @@ struct KernelProblem : PairProblem {
   int64_t channels;
   Operand scales;       // (n)
   Operand log_weights;  // (m)
-  Operand excluded;     // (n), if any: the index of a point that each query leaves out.
+  Exclusions excluded;  // It may be missing.
   Operand values;       // (m, channels)
   Operand totals;       // (n, 2): each query's shift, and the sum of its shifted weights.
 

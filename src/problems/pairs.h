@@ -16,7 +16,12 @@ struct Operand {
 
   explicit operator bool() const { return slot > 0; }
 };
-inline constexpr int kMostSlots = 21;
+inline constexpr int kMostSlots = 27;
+
+// The points that each query leaves out. An index that no point has stands for none.
+struct Exclusions : Operand {
+  int64_t columns = 1;
+};
 
 struct PairProblem {
   DType compute;  // Rows of words are labelled with it too.
@@ -28,6 +33,9 @@ struct PairProblem {
   Operand x, y, result;
   Operand weights;      // (1, d), if the metric takes them.
   int64_t result_size;  // Never 0.
+  // (n, 2), if a reduction's rows are sorted by segment: the first row of y that each row of x
+  // meets, and the end. Spans ascend, and are equal or disjoint. No result sums over their batches.
+  Operand spans;
 };
 
 // The result is (n, m), or a triangle's pairs row after row.
@@ -53,8 +61,8 @@ struct TangentProblem : DerivativeProblem {};
 // The result (n, k), of the compute dtype, and `indices` hold each row of x's nearest rows of y.
 struct NeighbourProblem : PairProblem {
   int64_t k;
-  Operand present;   // (m), boolean: the rows that may be found.
-  Operand excluded;  // (n): one that each query may not find.
+  Operand present;      // (m), boolean: the rows that may be found.
+  Exclusions excluded;  // One for each query.
   Buffer indices;
 };
 

@@ -12,7 +12,8 @@ struct TreeArrays {
 
 // The results are the tree of the rows of y.
 struct TreeProblem : PairProblem {
-  Operand present;  // (m), boolean.
+  Operand present;   // (m), boolean.
+  Operand segments;  // (m), if any.
   TreeArrays tree;
   Operand columns;  // If they serve in all batches, the results are left unwritten.
 };
@@ -21,15 +22,19 @@ struct TreeProblem : PairProblem {
 struct Space {
   int d;
   Operand queries;  // (n, d)
-  Operand radius;   // (1)
-  Operand lattice;  // (d, d)
-  Operand reaches;  // (d): see ops/space/images.h.
+  Operand radii;    // (n)
+  int boxes = 1;    // If there are more, they are the segments'.
+  Operand lattice;  // (boxes, d, d)
+  Operand reaches;  // (boxes, d): see ops/space/images.h.
   TreeArrays tree;
-  // (d, d), if results have their shifts, and the order of those, in another basis. Its row a is
-  // the lattice's vector a in that basis.
+  // As in ops/space/limits.h. They may be missing.
+  Operand query_segments, point_segments, point_radii, node_radii;
+  // (boxes, d, d), if results have their shifts, and the order of those, in another basis. Its row
+  // a is the lattice's vector a in that basis.
   Operand basis;
   Operand order;  // (n), if the queries are to be taken in a given one.
-  // As in problems/columns.h, for this radius. Where they serve, the tree is not looked at.
+  // As in problems/columns.h, unless there are segments or the points have radii. Where they serve,
+  // the tree is not looked at.
   Operand columns;
   bool mutual = false;  // Whether the queries are the points, so that they have the same order.
 };
@@ -48,6 +53,10 @@ struct SearchProblem : PairProblem {
   // (n): each query's own index, or -1. That point is left out; within a radius, only unshifted.
   Operand excluded;
   bool half;  // Whether so is all that comes before it, by index and then by shift.
+  // (n, omissions, 2), if any: more that a search within a radius leaves out. Each is a point's
+  // index, or -1, and the number of one of its images.
+  Operand omitted;
+  int64_t omissions;
   // (n, d) and (m, d), if there is a lattice: the shifts that were taken off the rows beforehand,
   // in the basis of the results.
   Operand query_wraps, point_wraps;

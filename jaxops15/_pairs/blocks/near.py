@@ -16,7 +16,8 @@ from jax import Array
 from jaxops15._core.signature import Call
 from jaxops15._pairs.blocks.evaluation import Block
 from jaxops15._pairs.formulas.pairs import Near
-from jaxops15._pairs.tree import columns, kernels
+from jaxops15._pairs.tree import kernels
+from jaxops15._pairs.tree.search import Search
 
 _T = TypeVar("_T")
 
@@ -47,28 +48,23 @@ def fold(
         stretch_pairs = max(stretch_pairs, m // _MOST_SEARCHES)
     length = size * max(stretch_pairs // size, 1)
 
-    search = Call(dtype).with_attributes(metric="euclidean", half=False, s=0, k=0, search="within")
-    nobody = jnp.full((*(1,) * len(batch), 1), -1, jnp.int32)
-    points = columns.of_near(near, platform)
-    mutual = near.mutual and n == m  # A device may have only some of the queries.
-    counts = points.search(kernels.neighbours, near.geometry, nobody, call=search, mutual=mutual)[
-        -1
-    ]
-    order = jnp.broadcast_to(
-        points.nodes[1] if mutual else _in_order(near.queries, platform), (*batch, n)
+    search = near.search()
+    search = search.but(mutual=search.mutual and n == m)  # A device may have only some queries.
+    space = search.sorted_for(platform)
+    counting = Call(dtype).with_attributes(
+        metric="euclidean", half=False, s=0, k=0, search="within"
     )
-    points, geometry, numbered = jax.tree.map(
-        lambda a: _flattened(a, batch), (points, near.geometry, (order, counts.astype(jnp.int32)))
-    )
+    counts = space.search(kernels.neighbours, *kernels.leaving_out(len(batch)), call=counting)[-1]
+    order = space.space.order if search.mutual else _in_order(search, platform)
+    numbered = jnp.broadcast_to(order, (*batch, n)), counts.astype(jnp.int32)
+    space, numbered = jax.tree.map(lambda a: _flattened(a, batch), (space, numbered))
     window = length // _FEWEST_PAIRS + 1
     if not jax.export.is_symbolic_dim(queries):
         window = min(window, queries)
     call = Call(dtype).with_attributes(k=length, s=d * near.periodic, window=window)
 
     def stretch(both: tuple[Array, _T]) -> tuple[Array, _T]:
-        *lists, cursor, _ = points.search(
-            kernels.stretch, geometry, *numbered, both[0], call=call, mutual=mutual
-        )
+        *lists, cursor, _ = space.search(kernels.stretch, *numbered, both[0], call=call)
         found = kernels.Cursor(*cursor[0]).found
 
         def step(number: Array, state: _T) -> _T:
@@ -92,11 +88,13 @@ def fold(
     return jax.lax.while_loop(goes_on, stretch, (start, state))[1]
 
 
-def _in_order(queries: Array, platform: str | None) -> Array:
+def _in_order(search: Search, platform: str | None) -> Array:
     """Their indices or the complements of those, so that each is near the one before it."""
     if platform == "cpu":
-        return kernels.tree_of_all(queries)[1]
-    return jnp.arange(queries.shape[-2], dtype=jnp.int32)  # Sorting would cost more than it saves.
+        return search.queries_in_order()
+    return jnp.arange(
+        search.queries.shape[-2], dtype=jnp.int32
+    )  # Sorting would cost more than it saves.
 
 
 def _flattened(a: Array, batch: Sequence[Any]) -> Array:

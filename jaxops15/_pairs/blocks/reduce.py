@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxops15._core import arguments, compat
 from jaxops15._core.lowering import in_combiner
+from jaxops15._pairs import segments
 from jaxops15._pairs.blocks import adding, evaluation, near, tiles
 from jaxops15._pairs.blocks.evaluation import Block, Evaluator
 from jaxops15._pairs.blocks.tiles import Tile
@@ -50,7 +51,8 @@ class _Blocks:
         states = self._start(operands)
         if 0 not in extents:
             sizes = self._tile_sizes(operands, extents, whole_axes)
-            states = tiles.fold(extents, sizes, pairs.y_indices.dtype, visit, states)
+            spans = pairs.segments and segments.spans(pairs.segments.x, pairs.segments.y)
+            states = tiles.fold(extents, sizes, pairs.y_indices.dtype, visit, states, spans)
         finished = (self.reduction.reducer.finish(state, pairs) for state in states)
         both = zip(finished, formula.values, strict=True)
         return [(first.astype(value.dtype), *rest) for (first, *rest), value in both]
@@ -74,7 +76,9 @@ class _Blocks:
                 if role is Role.WEIGHTS
             ]
             fixed |= {i: 1 for i in range(pairs.rank) if any(shape[i] != 1 for shape in shapes)}
-        return tiles.sizes_for(extents, cost.block_size(formula, self.platform), fixed)
+        return tiles.sizes_for(
+            extents, cost.block_size(formula, self.platform), fixed, bool(pairs.segments)
+        )
 
     def _reducer(self, destination: Role) -> Reducer:
         """A matrix of pairs takes in so few terms that it is not worth a second one."""
@@ -145,7 +149,7 @@ class _Blocks:
         def visit(block: Block, exists: Array, states: list[State]) -> list[State]:
             found, labels = evaluate(block, exists), [block.y]
             if block.shifts is not None:
-                strides = block.take(geometry.strides, Role.SHARED)
+                strides = block.take(geometry.strides, geometry.box_role)
                 assert strides is not None
                 labels.append((block.shifts * strides.astype(jnp.int32)).sum(-1, jnp.int32))
 

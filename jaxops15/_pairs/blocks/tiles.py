@@ -73,8 +73,13 @@ def axes_of(role: Role, rank: int) -> list[int]:
     return [*range(rank), *(rank + "nm".index(k) for k in role.rows)]
 
 
-def sizes_for(extents: Sequence[Any], pairs: int, fixed: dict[int, Any]) -> list[Any]:
-    """Of tiles of about so many pairs. Some axes have a `fixed` size."""
+def sizes_for(
+    extents: Sequence[Any], pairs: int, fixed: dict[int, Any], square: bool = False
+) -> list[Any]:
+    """Of tiles of about so many pairs. Some axes have a `fixed` size.
+
+    A square one has the fewest pairs of different segments.
+    """
     sizes, (*batch, x, y) = dict(fixed), range(len(extents))
 
     def within(axis: int, most: int) -> tuple[Any, int]:
@@ -85,7 +90,7 @@ def sizes_for(extents: Sequence[Any], pairs: int, fixed: dict[int, Any]) -> list
         return (-(-extent // -(-extent // most)),) * 2
 
     if y not in sizes:
-        width = within(y, math.isqrt(pairs * _ASPECT))[1]
+        width = within(y, math.isqrt(pairs * (1 if square else _ASPECT)))[1]
         sizes[x], height = within(x, pairs // width)
         sizes[y], width = within(y, pairs // height)
         pairs //= width * height
@@ -102,7 +107,10 @@ def fold(
     index_dtype: Any,
     visit: Callable[[Tile, _T], _T],
     state: _T,
+    spans: Array | None = None,
 ) -> _T:
+    """With `spans` (*batch, n, 2), it skips the tiles that have none of their rows of y."""
+
     def inside(outer: Tile, state: _T) -> _T:
         if (axis := len(outer.starts)) == len(extents):
             return visit(outer, state)
@@ -118,6 +126,12 @@ def fold(
             start = jnp.minimum(number * size, extent - size)
             return at(start, number * size - start, state)
 
-        return jax.lax.fori_loop(jnp.zeros_like(size), (extent - 1) // size + 1, step, state)
+        begin, end = jnp.zeros_like(size), extent
+        if spans is not None and axis == len(extents) - 1:
+            own = outer.cut(spans, Role.X).astype(index_dtype)
+            meets = own[..., 0] < own[..., 1]
+            begin = jnp.where(meets, own[..., 0], extent).min()
+            end = jnp.where(meets, own[..., 1], 0).max()
+        return jax.lax.fori_loop(begin // size, (end - 1) // size + 1, step, state)
 
     return inside(Tile(sizes), state)

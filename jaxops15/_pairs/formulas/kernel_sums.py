@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._pairs import scaling, sum_reference
+from jaxops15._pairs.choice import Choice
 from jaxops15._pairs.formulas import functions, primitive
 from jaxops15._pairs.formulas.metrics import Traced
 from jaxops15._pairs.formulas.pairs import Pairs
@@ -29,12 +30,13 @@ class KernelSum:
 
     Attributes:
         kernel: A name, or the user's function. So is `metric`.
+        choice: Its rows are sorted by segment.
         w: The features' weights, or None.
     """
 
     kernel: str | Traced
     metric: str | Traced
-    exclude_self: bool
+    choice: Choice
     x: Array
     y: Array
     scales: Array
@@ -45,13 +47,22 @@ class KernelSum:
         return logsumexp.log_total(*self._exponentials())[..., None]
 
     def product(self, v: Array, normalize: bool) -> Array:
-        if isinstance(self.kernel, Traced):
+        is_selective = self.choice.exclude is not None or self.choice.point_segments is not None
+        if isinstance(self.kernel, Traced) and normalize and is_selective:
+            # Each query has other points, and so another heaviest one.
+            heaviest = self._reduce(
+                logsumexp.LOGSUMEXP, lambda *row: row[-1], None, self._log_weights
+            )
+            of_x, of_y = jax.lax.stop_gradient(heaviest[0]), self._log_weights
+        elif isinstance(self.kernel, Traced):
             of_x, of_y = self._relative_weights(normalize)
         else:  # Less their row's shift, the exponents are in range.
             shift = jax.lax.stop_gradient(self._exponentials()[0]) if normalize else None
             of_x, of_y = shift, self._log_weights
 
         def term(r: Array, kernel: Any, query: Any, point: Any) -> Array:
+            if isinstance(kernel, Traced) and not point.ndim:
+                return kernel(r).astype(r.dtype) * jnp.exp(point - query)
             if isinstance(kernel, Traced):
                 weight = point[0] if query is None else jnp.where(query, point[1], point[0])
                 return kernel(r).astype(r.dtype) * weight
@@ -88,7 +99,7 @@ class KernelSum:
         if not normalize:
             return None, jnp.exp(log_weights)[..., None]
         peak, first = logsumexp.shifted(log_weights, -1)
-        if not self.exclude_self:
+        if not self.choice.exclude_self:
             return None, first[..., None]
         at_peak = log_weights == peak
         alone = at_peak & (at_peak.sum(-1, keepdims=True) == 1)
@@ -123,8 +134,8 @@ class KernelSum:
                 None if self.w is None else self.w[..., 0, :],
             ),
         )
-        options = {"y_mask": self._log_weights != -jnp.inf, "exclude_self": self.exclude_self}
-        pairs = Pairs.of(self.x.shape[-2], self.y.shape[-2], rank, **options)
+        chosen = self.choice.but(where=self._log_weights != -jnp.inf)
+        pairs = Pairs.chosen(chosen, self.x.shape[-2], self.y.shape[-2], rank)
         origin = next(a.function.origin for a in users if a)
         return primitive.reduce(*Reduction.trace(pairs, given, value, reducer, origin))[0]
 

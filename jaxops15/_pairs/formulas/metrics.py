@@ -9,16 +9,17 @@ from jax import Array
 
 from jaxops15._core import arguments, mesh_axes
 from jaxops15._core.signature import Call
-from jaxops15._pairs import shapes
+from jaxops15._pairs import choice, shapes
+from jaxops15._pairs.choice import Choice
 from jaxops15._pairs.formulas import functions, primitive
-from jaxops15._pairs.formulas.formula import Role
+from jaxops15._pairs.formulas.formula import Outcome, Role
 from jaxops15._pairs.formulas.functions import Function
 from jaxops15._pairs.formulas.pairs import Pairs
 from jaxops15._pairs.formulas.reduction import Arguments, Reducer, Reduction, State
 from jaxops15._pairs.operands import Operands
 from jaxops15._pairs.reducers.smallest import Smallest
 from jaxops15._pairs.reducers.sums import SUM
-from jaxops15._pairs.spec import Spec
+from jaxops15._pairs.spec import Spec, read_spec
 
 
 @jax.tree_util.register_pytree_node_class
@@ -50,6 +51,23 @@ class Traced:
         return cls(function, closure)
 
 
+def read(
+    caller: str,
+    p: Any,
+    name: Any,
+    dtype: Any,
+    w: Any,
+    V: Any,
+    VI: Any,
+    estimates: bool = False,
+    **rows: Any,
+) -> tuple[Spec, Any]:
+    """As `read_spec`, or with the user's function in the parameter's place."""
+    if callable(name) or callable(p):
+        return metric(caller, p, name, dtype, w, V, VI, **rows)
+    return read_spec(caller, name, p, dtype, w, V, VI, estimates)
+
+
 def metric(
     caller: str, p: Any, metric: Any, dtype: Any, w: Any, V: Any, VI: Any, **rows: Any
 ) -> tuple[Spec, Traced]:
@@ -64,7 +82,7 @@ def metric(
     return spec, Traced.of_scalar(caller, "metric", f, x, y)
 
 
-def _dtype(spec: Spec, metric: Traced) -> Any:
+def dtype_of(spec: Spec, metric: Traced) -> Any:
     """The floating one that the metric's value is rounded to."""
     like = jnp.zeros((), metric.function.dtypes[0])
     return arguments.result_type(spec.function, like, dtype=spec.dtype)[0]
@@ -77,7 +95,7 @@ def prepare(
     sides = dict(zip(rows, zip(("nd", "md"), rows.values(), strict=True), strict=True))
     arrays = shapes.aligned(spec, sides | {**others})
     numbers = [jnp.zeros((), metric.function.dtypes[0])]
-    numbers += [a for name, (_, a) in others.items() if name != "where"]
+    numbers += [a for name, (_, a) in others.items() if name not in choice.NAMES]
     dtype, weak = arguments.result_type(spec.function, *numbers, dtype=spec.dtype)
     x, y = functions.unrounded([arrays.pop(name) for name in rows])
     return Operands(x, y, (), Call(arguments.kernel_dtype(dtype, *numbers), weak), dtype, arrays)
@@ -90,24 +108,19 @@ def _reduce(
     rows: Arguments,
     reducer: Reducer = SUM,
     destination: Role = Role.X,
-    radius: Any = None,
 ) -> State:
-    """Of the distances between the two `rows`, or with a radius of whether they are within it."""
+    """Of the distances between the two `rows`."""
 
     def value(_: Pairs, given: Arguments) -> list[Array]:
-        own, radius = given.shared
-        distance = own(*given.x, *given.y).astype(arguments.compute_dtype(_dtype(spec, metric)))
-        return [
-            distance
-            if radius is None
-            else (distance <= radius.astype(distance.dtype)).astype(jnp.int32)
-        ]
+        return [_distance(spec, given.shared, *given.x, *given.y)]
 
-    given = functions.unrounded(rows)._replace(
-        shared=functions.unbatched((metric, radius), pairs.rank)
-    )
+    given = functions.unrounded(rows)._replace(shared=functions.unbatched(metric, pairs.rank))
     origin = metric.function.origin
     return primitive.reduce(*Reduction.trace(pairs, given, value, reducer, origin, destination))[0]
+
+
+def _distance(spec: Spec, metric: Traced, *rows: Array) -> Array:
+    return metric(*rows).astype(arguments.compute_dtype(dtype_of(spec, metric)))
 
 
 @jax.jit(static_argnums=0)
@@ -115,7 +128,7 @@ def cdist(spec: Spec, metric: Traced, x1: Array, x2: Array) -> Array:
     x1, x2 = shapes.aligned(spec, {"x1": ("nd", x1), "x2": ("md", x2)}).values()
     pairs = Pairs.of(x1.shape[-2], x2.shape[-2], x1.ndim - 2)
     (matrix,) = _reduce(spec, metric, pairs, Arguments([x1], [x2]), destination=Role.PAIR)
-    return matrix.astype(_dtype(spec, metric))
+    return matrix.astype(dtype_of(spec, metric))
 
 
 @jax.jit(static_argnums=0)
@@ -130,34 +143,50 @@ def paired(spec: Spec, metric: Traced, x1: Array, x2: Array) -> Array:
         ["nd"] * 2, [jnp.broadcast_to(a, (*a.shape[:-2], n, a.shape[-1])) for a in both], "n"
     )
     (distances,) = _reduce(spec, metric, Pairs.of(n, 1, rank), Arguments(x=both))
-    return distances.reshape(shape).astype(_dtype(spec, metric))
+    return distances.reshape(shape).astype(dtype_of(spec, metric))
 
 
 def nearest(
-    spec: Spec, metric: Traced, k: int, exclude_self: bool, named: Mapping[str, tuple[str, Array]]
-) -> tuple[list[Array], dict[str, Array], Any]:
-    """The unrounded distances and the indices; the masks with their batch dimensions; the dtype."""
-    pairs, rows, masks = _among(spec, exclude_self, named)
-    distances, indices = _reduce(spec, metric, pairs, rows, Smallest(max(k, 1)))
-    return [distances[..., :k], indices[..., :k].astype(int)], masks, _dtype(spec, metric)
+    spec: Spec,
+    metric: Traced,
+    k: int,
+    chosen: Choice,
+    x: Array,
+    y: Array,
+    radii: Sequence[Array] = (),
+) -> list[Array]:
+    """The unrounded distances and the indices, of sorted rows. With radii, of the pairs within."""
+    distances, indices = _among(spec, metric, chosen, x, y, radii, Smallest(max(k, 1)))
+    return [distances[..., :k], indices[..., :k].astype(int)]
 
 
 def count(
-    spec: Spec,
-    metric: Traced,
-    radius: Any,
-    exclude_self: bool,
-    named: Mapping[str, tuple[str, Array]],
+    spec: Spec, metric: Traced, chosen: Choice, x: Array, y: Array, radii: Sequence[Array]
 ) -> Array:
-    """Of the points within a radius."""
-    pairs, rows, _ = _among(spec, exclude_self, named)
-    return _reduce(spec, metric, pairs, rows, radius=jnp.asarray(radius))[0].astype(int)
+    """Of the points within the sum of the queries' radii and their own."""
+    return _among(spec, metric, chosen, x, y, radii, SUM)[0].astype(int)
 
 
 def _among(
-    spec: Spec, exclude_self: bool, named: Mapping[str, tuple[str, Array]]
-) -> tuple[Pairs, Arguments, dict[str, Array]]:
-    masks = shapes.aligned(spec, named)
-    x, y = masks.pop("queries"), masks.pop("points")
-    options = {"y_mask": masks.get("where"), "exclude_self": exclude_self}
-    return Pairs.of(x.shape[-2], y.shape[-2], x.ndim - 2, **options), Arguments([x], [y]), masks
+    spec: Spec,
+    metric: Traced,
+    chosen: Choice,
+    x: Array,
+    y: Array,
+    radii: Sequence[Array],
+    reducer: Reducer,
+) -> State:
+    pairs = Pairs.chosen(chosen, x.shape[-2], y.shape[-2], x.ndim - 2)
+    sides = [[rows] for rows in functions.unrounded([x, y])]
+    for side, own in zip(sides, radii, strict=False):
+        side.append(jnp.broadcast_to(own, (*own.shape[:-1], side[0].shape[-2])))
+
+    def value(_: Pairs, given: Arguments) -> Outcome:
+        distance = _distance(spec, given.shared, given.x[0], given.y[0])
+        is_near = not radii or distance <= given.x[1] + given.y[1]
+        return Outcome(is_near, False, [jnp.int32(1) if reducer is SUM else distance])
+
+    given = Arguments(*sides, shared=functions.unbatched(metric, pairs.rank))
+    return primitive.reduce(*Reduction.trace(pairs, given, value, reducer, metric.function.origin))[
+        0
+    ]

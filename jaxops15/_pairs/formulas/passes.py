@@ -56,7 +56,10 @@ def plan(reduction: Reduction, runner: Runner) -> list[Pass]:
     has_both, has_matrices = of[Role.X] and of[Role.Y], Role.PAIR in formula.roles or of[Role.PAIR]
     keeps_both = not (runner.is_cuda or runner.may_split or has_matrices)
     if reduction.is_mutual and not runner.is_split:
-        if keeps_both and (pairs.near or reduction.reducer.name == "sum"):
+        # Only a sum can leave out one way of a pair and keep the other.
+        if keeps_both and (
+            reduction.reducer.name == "sum" or (pairs.near and not pairs.exclusions)
+        ):
             return [_both_ways(reduction, runner, once=True)]
         if pairs.near and has_both:
             return [_both_ways(reduction, runner, once=False)]

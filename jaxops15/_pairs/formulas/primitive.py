@@ -98,6 +98,8 @@ def _plan(reduction: Reduction, platform: str, ctx: Any) -> list[passes.Pass]:
     backend = backends.of_lowering(ctx, platform)
     kind, near = backends.kind_of(ctx, platform) or platform, bool(reduction.pairs(types).near)
     is_empty = 0 in (*reduction.batch(types), *reduction.pairs(types).sizes.values())
+    if kind == "cuda" and reduction.pairs(types).segments:  # Its loops would skip no pair.
+        return []
     if is_empty or not (reduction.compiles and cost.may_suit_steps(formula, near)):
         return []
     try:

@@ -7,16 +7,21 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops15._core import arguments
-from jaxops15._pairs import shapes
+from jaxops15._core import arguments, undefined
+from jaxops15._pairs import choice
+from jaxops15._pairs.choice import Choice, SegmentIds
 from jaxops15._pairs.formulas import functions, results
+from jaxops15._pairs.formulas.formula import Outcome
 from jaxops15._pairs.formulas.functions import Function
 from jaxops15._pairs.formulas.pairs import Pairs
 from jaxops15._pairs.formulas.reduction import Arguments
 from jaxops15._pairs.formulas.results import REDUCTIONS, Reduce
-from jaxops15._pairs.formulas.sides import read_mask, read_side, twins_in, with_twins
+from jaxops15._pairs.formulas.sides import read_side, require_rows, twins_in, with_twins
+from jaxops15._pairs.segments import BySegment
+from jaxops15._pairs.spec import Spec
 
-_NAME = "pair_reduce"
+_SPEC = Spec("pair_reduce", "function", 2.0, None)
+_NAME = _SPEC.function
 
 
 def pair_reduce(
@@ -28,6 +33,8 @@ def pair_reduce(
     where: ArrayLike | None = None,
     query_where: ArrayLike | None = None,
     exclude_self: bool = False,
+    exclude: ArrayLike | None = None,
+    segment_ids: SegmentIds | None = None,
 ) -> Any:
     """For each i, the reduction over j of `f(x[i], y[j])`, in linear memory.
 
@@ -48,6 +55,8 @@ def pair_reduce(
         where: Boolean, (m,): the rows of `y` that count.
         query_where: Boolean, (n,). The other rows of `x` get the result of no pairs.
         exclude_self: Leaves out the pairs (i, i). It needs n = m.
+        exclude: (n, k), as in `knn`.
+        segment_ids: (n,) and (m,), as in `knn`.
 
     Returns:
         What `f` does, with a leading dimension of n.
@@ -60,36 +69,50 @@ def pair_reduce(
            [-0.25,  0.  ]], dtype=float32)
     """
     arguments.require_choice(_NAME, "reduce", reduce, REDUCTIONS)
-    twins, one_mask = twins_in(x, y), where is query_where
+    twins = twins_in(x, y)
     x, y = read_side(_NAME, "x", x), read_side(_NAME, "y", y)
     function, closure = functions.trace(_NAME, "f", f, *jax.tree.map(functions.row_of, (x, y)))
     x, y = jax.tree.leaves(x), jax.tree.leaves(y)
-    where = read_mask(_NAME, "where", where, "y", y[0])
-    query_where = read_mask(_NAME, "query_where", query_where, "x", x[0])
-    static = function, reduce, bool(exclude_self), twins, one_mask
-    found = _reduce(*static, x, y, closure, where, query_where)
+    options = {"exclude_self": exclude_self, "exclude": exclude, "segment_ids": segment_ids}
+    chosen = choice.read(_SPEC, y[0].shape[0], where=where, query_where=query_where, **options)
+    require_rows(_NAME, chosen, x=x[0].shape[0], y=y[0].shape[0])
+    found = _reduce(function, reduce, twins, chosen, x, y, closure)
     return jax.tree.unflatten(function.results, found)
 
 
-@jax.jit(static_argnums=(0, 1, 2, 3, 4))
+@jax.jit(static_argnums=(0, 1, 2))
 def _reduce(
     function: Function,
     reduce: str,
-    exclude_self: bool,
     twins: tuple[int | None, ...],
-    one_mask: bool,
+    chosen: Choice,
     x: list,
     y: list,
     closure: list,
-    where: Array | None,
-    query_where: Array | None,
 ) -> list[Array]:
-    n, m = x[0].shape[0], y[0].shape[0]
-    shapes.excluded(_NAME, exclude_self, n, m)
-    query_where = where if one_mask else query_where
-    pairs = Pairs.of(n, m, x_mask=query_where, y_mask=where, exclude_self=exclude_self)
-    x, y = functions.unrounded((x, y))
+    rows = {k: jax.ShapeDtypeStruct((a[0].shape[0], 0), bool) for k, a in (("x", x), ("y", y))}
+    chosen, (x, y) = chosen.checked(_SPEC, rows), functions.unrounded((x, y))
+
+    def call(_: Pairs, of: Arguments) -> Outcome:
+        return Outcome(True, False, function(of.shared, *of.x, *of.y))
+
     given = Arguments(x, with_twins(twins, x, y), shared=closure)
-    return results.of(
-        function, reduce, pairs, given, lambda _, of: function(of.shared, *of.x, *of.y)
-    )
+    found = over_all_pairs(function, reduce, chosen, given, call)
+    return found if chosen.spoilt is None else undefined.marked(chosen.spoilt, found, x, closure)
+
+
+def over_all_pairs(
+    function: Function,
+    reduce: str,
+    chosen: Choice,
+    given: Arguments,
+    call: Callable[[Pairs, Arguments], Outcome],
+) -> list[Array]:
+    """As `results.of`, for a checked choice. Each side's arguments are a list of arrays."""
+    order = BySegment(chosen)
+    x, y = [*map(order.queries, given.x)], [*map(order.points, given.y)]
+    if chosen.has_one_segmentation:
+        y = with_twins(twins_in(given.x, given.y), x, y)
+    pairs = Pairs.chosen(order.choice, x[0].shape[0], y[0].shape[0])
+    found = results.of(function, reduce, pairs, given._replace(x=x, y=y), call)
+    return [order.unsorted(order.point_indices(a) if "arg" in reduce else a) for a in found]

@@ -1,6 +1,6 @@
 """What `reduce=` means: a reducer, and what is done to its values and to its results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import jax
@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxops15._core import arguments
 from jaxops15._pairs.formulas import primitive
-from jaxops15._pairs.formulas.formula import is_real
+from jaxops15._pairs.formulas.formula import Outcome, is_real
 from jaxops15._pairs.formulas.functions import Function
 from jaxops15._pairs.formulas.pairs import Pairs
 from jaxops15._pairs.formulas.reduction import Arguments, Reduction, State
@@ -26,7 +26,7 @@ def of(
     reduce: str,
     pairs: Pairs,
     given: Arguments,
-    call: Callable[[Pairs, Arguments], Sequence[Array]],
+    call: Callable[[Pairs, Arguments], Outcome],
 ) -> list[Array]:
     """For each of the function's values. `call` calls it for one pair."""
     # An empty result would be a kernel without values.
@@ -35,8 +35,9 @@ def of(
         both = zip(function.shapes, dtypes, strict=True)
         return [jnp.zeros((pairs.sizes["n"], *shape), dtype) for shape, dtype in both]
 
-    def values(pair: Pairs, rows: Arguments) -> list[Array]:
-        return [_for_reducer(reduce, value) for value in call(pair, rows)]
+    def values(pair: Pairs, rows: Arguments) -> Outcome:
+        found = call(pair, rows)
+        return found._replace(values=[_for_reducer(reduce, value) for value in found.values])
 
     reducer = {"sum": SUM, "logsumexp": logsumexp.LOGSUMEXP}.get(reduce, Smallest())
     found = primitive.reduce(*Reduction.trace(pairs, given, values, reducer, function.origin))

@@ -1,4 +1,4 @@
-"""Reads what a function of pairs is given for each row: pytrees of arrays, and masks."""
+"""Reads what a function of pairs is given for each row: pytrees of arrays, and its choice."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,20 +8,25 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._core import arguments, entry
+from jaxops15._pairs.choice import Choice
 
 
-def read_mask(function: str, name: str, mask: Any, of: str, rows: Array) -> Any:
-    """None, or a boolean for each of the rows of the argument `of`."""
-    if (mask := entry.from_host(function, name, mask)) is None:
-        return None
-    arguments.require_boolean(function, arguments.as_arrays(function, **{name: mask}))
-    if jnp.shape(mask) != rows.shape[:1]:
+def require_rows(function: str, choice: Choice, **counts: Any) -> None:
+    """That it has no batch dimensions. `counts` has the number of each side's rows, by name."""
+    sides = dict(zip("nm", counts.items(), strict=True))
+    for name, (core, value) in choice.named().items():
+        (of, count), shape = sides[core[0]], jnp.shape(value)
+        if name.endswith("where"):
+            arguments.require_boolean(function, arguments.as_arrays(function, **{name: value}))
+        if (len(shape) == len(core) and shape[0] == count) or (
+            name.endswith("radius") and not shape
+        ):
+            continue
+        hint = " To leave out single pairs, pass exclude_self=True or exclude=." * ("where" in name)
         raise ValueError(
-            f"{function}: {name} must have shape {rows.shape[:1]}, with a value for each row of "
-            f"{of}, not {jnp.shape(mask)}. To leave out the pairs (i, i), pass exclude_self=True. "
-            "Mask other pairs inside f."
+            f"{function}: {name} must have shape ({count},{' k' * (len(core) - 1)}), with a "
+            f"{'row' if core[1:] else 'value'} for each row of {of}, not {shape}.{hint}"
         )
-    return mask
 
 
 def twins_in(x: Any, y: Any) -> tuple[int | None, ...]:

@@ -17,11 +17,12 @@ from jaxops15._core.kernel import LoweredKernel
 from jaxops15._core.signature import Call, Fold, Result, Signature
 from jaxops15._jit import backends
 from jaxops15._jit.translation import Place, Translation
+from jaxops15._pairs import segments
 from jaxops15._pairs.formulas.formula import Role, is_real
 from jaxops15._pairs.formulas.pairs import Near, Pairs
 from jaxops15._pairs.formulas.reduction import Reduction, State
-from jaxops15._pairs.tree import columns
 from jaxops15._pairs.tree import kernels as trees
+from jaxops15._pairs.tree.search import Search
 
 
 class Code(NamedTuple):
@@ -60,28 +61,34 @@ def reduce(
     attributes["s"] = max(program.for_own[1], 1) if program.reducer == "sum" else reals * k
     given, by_columns = _packed(code, pairs, operands, real), False
     if pairs.near:
-        near = _seen_from(code.own, pairs.near, real)
-        points = columns.of_near(near, "cuda" if code.is_cuda else "cpu")
-        given += [*near.geometry, *points.operands]
+        search = _seen_from(code.own, pairs.near, real)
+        points = search.sorted_for("cuda" if code.is_cuda else "cpu")
+        given += points.operands
         if program.has_other_results:  # Each task must know which points it may reach.
-            given.append(trees.tree_of_all(near.queries)[1])
+            given.append(search.queries_in_order())
         attributes["z"] = reals * program.columns[-1]
         if by_columns := points.columns is not None:
             attributes["by_columns"] = True
         if program.mutual:
             attributes["diagonal"] = not pairs.exclude_self
     adds = program.reducer == "sum" and not pairs.near
+    varying: set[int] = set()
+    if ids := pairs.segments:
+        given.append(segments.spans(*((ids.x, ids.y) if code.own is Role.X else (ids.y, ids.x))))
+        attributes["spans"] = True
+        varying = {i - pairs.rank for i, n in enumerate(given[-1].shape[:-2]) if n != 1}
     if shared := program.deposited + program.totals:
         attributes |= {"e": shared, "table_axes": summed_by_all(Place.DEPOSITS, Place.TOTALS)}
     if program.has_other_results:
         attributes |= {"v": max(program.for_other[0], 1), "i": max(program.for_other[1], 1)}
         attributes["other_axes"] = summed_by_all(Place.OTHER) * adds
-    axes = tuple(pairs.rank + i for i in summed_by_all(Place.OWN)) * adds
+    axes = tuple(pairs.rank + i for i in summed_by_all(Place.OWN) if i not in varying) * adds
     form = _Form(
         program.reducer,
         own="n" if pairs.near else code.own.rows,  # A search's queries are its n rows.
         within=bool(pairs.near),
         by_columns=by_columns,
+        has_spans=bool(pairs.segments),
         has_shared=bool(shared),
         has_other=program.has_other_results,
         mutual=program.mutual,
@@ -95,7 +102,8 @@ def reduce(
         return [((found[0].mT if code.own is Role.X else found[0])[..., None],)]
     if pairs.near and program.reducer == "smallest":
         shifts = found.pop().reshape(*found[0].shape, -1)
-        strides = pairs.near.strides.astype(jnp.int32)[..., None, None, :]
+        strides = pairs.near.strides.astype(jnp.int32)[..., None, :]
+        strides = strides if pairs.near.has_boxes else strides[..., None, :]
         found += [(shifts * strides).sum(-1, jnp.int32)] * pairs.near.periodic
     return _unpacked(code.translation, [reduction.formula.values[i] for i in values], k, found)
 
@@ -171,10 +179,10 @@ def _packed(code: Code, pairs: Pairs, operands: Sequence[Array], real: np.dtype)
     return [*rows, jnp.broadcast_to(parameters, (*batch, *parameters.shape[rank:])), matrices]
 
 
-def _seen_from(own: Role, near: Near, real: np.dtype) -> Near:
+def _seen_from(own: Role, near: Near, real: np.dtype) -> Search:
     """The own rows are the queries."""
-    near = near if own is Role.X else near.mirrored()
-    return jax.tree.map(lambda a: a.astype(real) if is_real(a) else a, near)
+    search = near.search() if own is Role.X else near.search().mirrored()
+    return jax.tree.map(lambda a: a.astype(real) if is_real(a) else a, search)
 
 
 class _Form(NamedTuple):
@@ -184,6 +192,7 @@ class _Form(NamedTuple):
     own: str
     within: bool
     by_columns: bool
+    has_spans: bool
     has_shared: bool
     has_other: bool
     mutual: bool
@@ -195,16 +204,18 @@ class _WordsSignature(Signature):
         operands = f"{own}a,{other}b,up,q{other}{own}"
         if form.within:
             operands += f",{trees.SPACE}" + ",w" * form.by_columns + ",n" * form.has_other
+        operands += f",{own}t" * form.has_spans
         has_shifts = form.within and form.reducer == "smallest"
         results = other + own if form.reducer == "store" else f"{own}r,{own}s"
         results += ",nz" * has_shifts + ",e" * form.has_shared + ",mv,mi" * form.has_other
         adds = form.reducer in ("sum", "store") and not form.within
-        folds = not (form.has_shared or form.has_other or form.mutual)
+        folds = not (form.has_shared or form.has_other or form.mutual or form.has_spans)
         super().__init__(
             f"{operands}->{results}",
-            splittable="nm" if adds else "n",
+            splittable=own if form.has_spans else "nm" if adds else "n",
             folds=[Fold(own, 0), Fold(other, 1)][: 1 + adds] * folds,
             int32=(2,) * has_shifts,
+            announces="limits" * form.within,
         )
         self._form = form
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxops15._core import mesh_axes
 from jaxops15._core.signature import Call, Signature
+from jaxops15._pairs import segments
 from jaxops15._pairs.formulas.formula import Outcome, Role
 from jaxops15._pairs.formulas.pairs import Pairs
 from jaxops15._pairs.formulas.reduction import Arguments, Reduce, Reduction
@@ -110,9 +111,12 @@ def _one_by_one(
 
 def _shifts(pairs: Pairs, numbers: Sequence[Array], shape: Sequence[Any]) -> Array:
     assert pairs.near
-    reaches = pairs.near.reaches[..., None, :]
+    reaches = pairs.near.reaches
     if not numbers:
         return jnp.zeros((*shape, reaches.shape[-1]), jnp.int32)
+    if (ids := pairs.near.segments) and pairs.near.has_boxes:
+        per_row = math.prod(numbers[0].shape[pairs.rank + 1 :])
+        reaches = segments.take(reaches, jnp.repeat(ids.x, per_row, -1), pairs.rank)
     return images.shift_of(
         numbers[0].reshape(*shape, 1) + images.count(reaches)[..., None] // 2, reaches
     )

@@ -70,6 +70,11 @@ def following(number: Array, last: Array, reaches: Array, basis: Array) -> Array
     return jnp.where(keeps_order, shift_of(number, reaches), searched)
 
 
+def combined(weights: Any, vectors: Any) -> Any:
+    """weights (..., d) @ vectors (..., d, d), at full precision, and without a loop."""
+    return sum(weights[..., c, None] * vectors[..., c, :] for c in range(vectors.shape[-2]))
+
+
 def displacement(query: Array, point: Array, shift: Array, lattice: Array) -> Array:
     """To an image of a point (..., d), rounded as in src/ops/space/probe.h.
 
@@ -77,7 +82,7 @@ def displacement(query: Array, point: Array, shift: Array, lattice: Array) -> Ar
     """
 
     def offset(shift: Array) -> Any:
-        return sum(shift[c].astype(lattice.dtype) * lattice[c] for c in range(len(lattice)))
+        return combined(shift.astype(lattice.dtype), lattice)
 
     ahead, behind = (jnp.where(a > 0, a, 0) for a in (offset(shift), offset(-shift)))
     rounded = (point - behind) - (query - ahead)

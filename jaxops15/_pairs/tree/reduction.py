@@ -29,7 +29,8 @@ _MOST_COEFFICIENT, _MOST_STEPS = 2**24, 4096
 def reduce(given: Any, *, periodic: int, sum_axes: tuple = ()) -> tuple[Any, Any, Any]:
     """Of lattices (..., d, d): the vectors `basis @ given`, the basis, and its inverse modulo 2^32.
 
-    Bit c of `periodic` says whether row c is a lattice vector. A singular basis is kept.
+    Bit c of `periodic` says whether row c is a lattice vector, unless it is zero. A singular
+     basis is kept.
     """
     flags = (periodic >> np.arange(given.shape[-1])) % 2 == 1
     one, xp = functools.partial(_of_one, periodic=flags), given.__array_namespace__()
@@ -49,7 +50,8 @@ class _State(NamedTuple):
 
 
 def _of_one(given: Any, periodic: np.ndarray) -> tuple[Any, Any, Any]:
-    xp, step = given.__array_namespace__(), functools.partial(_step, periodic)
+    xp = given.__array_namespace__()
+    step = functools.partial(_step, (given != 0).any(-1) & periodic)
     # Inside shard_map, all of the state must vary over the mesh as the box does.
     zeros = xp.zeros_like(given, np.int32)
     identity = zeros + np.eye(len(given), dtype=np.int32)
@@ -62,10 +64,10 @@ def _of_one(given: Any, periodic: np.ndarray) -> tuple[Any, Any, Any]:
     return state.high, state.basis, state.inverse.T
 
 
-def _step(periodic: np.ndarray, state: _State) -> _State:
+def _step(periodic: Any, state: _State) -> _State:
     """Mends the first vector that overlaps an earlier one, or that should come ahead of one."""
     xp, rows = state.high.__array_namespace__(), np.arange(len(periodic), dtype=np.int32)
-    before = np.maximum.accumulate(np.r_[0, (rows * periodic)[:-1]]).astype(np.int32)
+    before = xp.where(periodic[None] & (rows[None] < rows[:, None]), rows[None], 0).max(-1)
     vectors = state.high / abs(state.high).max()
     overlaps, heights = _orthogonalised(vectors, periodic)
 
@@ -75,10 +77,10 @@ def _step(periodic: np.ndarray, state: _State) -> _State:
 
     long = abs(overlaps) > _MOST_OVERLAP
     late = heights < (_LEAST_GAIN - overlaps[rows, before] ** 2) * heights[before]
-    faulty = long.any(-1) | (late & periodic & (np.cumsum(periodic) > 1))
+    faulty = long.any(-1) | (late & periodic & (periodic.cumsum() > 1))
     own = faulty.argmax().astype(np.int32)
     shortens = long[own].any()
-    other = xp.where(shortens, (long[own] * rows).max(), xp.asarray(before)[own])
+    other = xp.where(shortens, (long[own] * rows).max(), before[own])
     overlap = overlaps[own, other]
     times = xp.asarray(_MULTIPLES)[abs(_MULTIPLES.astype(overlap.dtype) - abs(overlap)).argmin()]
     fits = abs(state.basis[own]).max() < _MOST_COEFFICIENT
@@ -99,14 +101,14 @@ def _step(periodic: np.ndarray, state: _State) -> _State:
     return _State._make([*(a[order] for a in mended), state.steps + 1, going])
 
 
-def _orthogonalised(vectors: Any, periodic: np.ndarray) -> tuple[Any, Any]:
+def _orthogonalised(vectors: Any, periodic: Any) -> tuple[Any, Any]:
     """By Gram and Schmidt: [k, j] is how many of the j-th orthogonal vector are in vector k, for
     j < k. Also the squared lengths of those."""
     xp, rows = vectors.__array_namespace__(), np.arange(len(periodic))
     overlaps = xp.zeros_like(vectors)
-    for j in np.flatnonzero(periodic)[:-1].tolist():
+    for j in range(len(periodic) - 1):
         products = (vectors * vectors[j : j + 1]).sum(-1, keepdims=True)
-        along = xp.where(rows[:, None] > j, products / products[j, 0], 0)
+        along = xp.where((rows[:, None] > j) & periodic[j], products / products[j, 0], 0)
         vectors = vectors - along * vectors[j : j + 1]
         overlaps = xp.where(rows[None] == j, along, overlaps)
     return overlaps, (vectors * vectors).sum(-1)

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxops15._core import compat
 from jaxops15._pairs.metrics import METRICS
-from jaxops15._pairs.reducers.smallest import first_k
+from jaxops15._pairs.ordering import first_k
 from jaxops15._pairs.scan import broadcasting, rows_per_step
 from jaxops15._pairs.tree import images
 
@@ -23,16 +23,23 @@ def leaves_of(m: Any) -> Any:
 
 
 class Space(NamedTuple):
-    """The first operands of a search."""
+    """The first operands of a search, as in src/problems/space.h.
+
+    Where all rows have the same segment or radius, an array of those may have one row.
+    """
 
     queries: Array
-    radius: Array
+    radii: Array
     lattice: Array
     reaches: Array
     rows: Array
     order: Array
     boxes: Array
     firsts: Array
+    query_segments: Array
+    point_segments: Array
+    point_radii: Array
+    node_radii: Array
 
     @staticmethod
     def ahead_of(operands: Sequence[Array]) -> tuple["Space", Sequence[Array]]:
@@ -60,7 +67,7 @@ def _batched(function: Callable[..., Any], core_rank: int = 2) -> Callable[..., 
 
 
 @_batched
-def tree(points: Array, present: Array) -> tuple[Array, ...]:
+def tree(points: Array, present: Array, segments: Array) -> tuple[Array, ...]:
     """A sort for each level. It is also how a GPU builds its trees."""
     (m, d), leaves = points.shape, leaves_of(points.shape[0])
     places, numbers = jnp.arange(m, dtype=jnp.int32), jnp.arange(leaves, dtype=jnp.int32)
@@ -88,7 +95,11 @@ def tree(points: Array, present: Array) -> tuple[Array, ...]:
 
         axes = jnp.nan_to_num(high - low).argmax(-1)[nodes]
         keys = jnp.take_along_axis(rows, axes[:, None], 1)[:, 0]
-        moves = jax.lax.sort([nodes, keys, order.astype(jnp.uint32), places], num_keys=3)[-1]
+        columns = [nodes, keys, order.astype(jnp.uint32), places]
+        if segments.shape[0] != 1:  # They come first among the rows of each kind.
+            kinds = jnp.where(order < 0, 2, jnp.isnan(keys).astype(jnp.int32))
+            columns[1:1] = kinds, segments.at[order].get(mode="clip", wrap_negative_indices=False)
+        moves = jax.lax.sort(columns, num_keys=len(columns) - 1)[-1]
         return size // 2, rows[moves], order[moves], boxes, firsts
 
     if jax.export.is_symbolic_dim(m) or m:
@@ -99,10 +110,38 @@ def tree(points: Array, present: Array) -> tuple[Array, ...]:
     return rows, order, boxes.reshape(leaves, 4, d), firsts.reshape(leaves, 2)
 
 
+def node_radii(radii: Array, order: Array) -> Array:
+    """(leaves, 2): the greatest radius in each entry's node. NaN counts as 0."""
+    m, leaves = order.shape[0], leaves_of(order.shape[0])
+    own = jnp.where(order < 0, 0, radii.at[order].get(mode="clip"))
+    runs = jnp.pad(jnp.where(own > 0, own, 0), (0, leaves * LEAF_ROWS - m))
+    runs = runs.reshape(leaves, LEAF_ROWS).max(-1)
+    splits = jnp.arange(leaves, dtype=jnp.int32)
+
+    def double(state: tuple) -> tuple:
+        size, runs, found = state  # Each of the runs is of `size` leaves.
+        before, after = (runs.at[splits + by].get(mode="clip") for by in (-size, size))
+        found = jnp.where(splits & -splits == size, jnp.stack([before, runs]), found)
+        return 2 * size, jnp.maximum(runs, after), found
+
+    start = jnp.int32(1), runs, jnp.stack([runs, runs])
+    _, runs, found = jax.lax.while_loop(lambda s: s[0] < jnp.int32(leaves), double, start)
+    return jnp.where(splits == 0, runs, found).T
+
+
 def unsorted(rows: Array, order: Array) -> tuple[Array, Array]:
     """A tree's rows in their first order, and which of them are not masked."""
     places = jnp.argsort(jnp.where(order < 0, ~order, order))
     return rows[places], order[places] >= 0
+
+
+class _Query(NamedTuple):
+    row: Array
+    radius: Array
+    segment: Array
+    wraps: Array
+    own: Array
+    omitted: Array
 
 
 class _Search:
@@ -110,36 +149,54 @@ class _Search:
 
     def __init__(self, space: Space, for_shifts: Sequence[Array], metric: str, half: bool) -> None:
         self.space, self.metric, self.half, self.m = space, metric, half, space.rows.shape[0]
-        self.queries, self.reaches = space.queries, space.reaches
         self.points, self.present = unsorted(space.rows, space.order)
         self.indices = jnp.arange(self.m)
-        sides = space.queries, space.rows, space.lattice
-        zeros = [jnp.zeros((a.shape[0], 1), jnp.int32) for a in sides]
-        self.query_wraps, self.point_wraps, self.basis = for_shifts or zeros
+        shapes = (1, 1), (self.m, 1), (1, space.rows.shape[1], 1)
+        zeros = [jnp.zeros(shape, jnp.int32) for shape in shapes]
+        self._query_wraps, self._point_wraps, self._bases = for_shifts or zeros
 
-    def each(self, excluded: Array) -> tuple[Array, ...]:
-        """What `image` takes of each query."""
-        return self.queries, jnp.broadcast_to(excluded, self.queries.shape[:1]), self.query_wraps
+    def queries(self, own: Array, omitted: Array) -> _Query:
+        """Each field has a row for each."""
+        space, n = self.space, self.space.queries.shape[0]
+        arrays = space.queries, space.radii, space.query_segments, self._query_wraps, own, omitted
+        return _Query(*(jnp.broadcast_to(a, (n, *a.shape[1:])) for a in arrays))
 
-    def image(self, query: tuple, nearest: bool, shift: Array, exists: Array) -> tuple:
+    def reaches(self, query: _Query) -> Array:
+        return _of_box(self.space.reaches, query)
+
+    def basis(self, query: _Query) -> Array:
+        return _of_box(self._bases, query)
+
+    def image(self, query: _Query, nearest: bool, shift: Array, exists: Array) -> tuple:
         """For each point: whether it is missing, its distance, and its shift in all."""
-        row, own, wraps = query
-        ends = images.displacement(row, self.points, shift, self.space.lattice)
+        space, own = self.space, query.own
+        ends = images.displacement(query.row, self.points, shift, _of_box(space.lattice, query))
         distances = METRICS[self.metric].distance(ends, jnp.zeros_like(ends), 1, 2.0)
         distances = jax.lax.optimization_barrier(distances)
-        shifts = (images.converted(shift, self.basis) + wraps)[None] - self.point_wraps
+        shifts = (images.converted(shift, self.basis(query)) + query.wraps)[
+            None
+        ] - self._point_wraps
         lead = jnp.zeros(self.m, jnp.int32)
         for column in shifts.T:
             lead = jnp.where(lead == 0, column, lead)
         left_out = (self.indices == own) & (nearest | (lead == 0) | (self.half & (lead < 0)))
         left_out |= self.half & (self.indices < own)
-        counts = exists & self.present & ~left_out & (nearest | (distances <= self.space.radius[0]))
+        counts = exists & self.present & ~left_out & (space.point_segments == query.segment)
+        if not nearest:
+            indices, numbers = query.omitted.T
+            number = (shift * images.strides(self.reaches(query))).sum()
+            counts &= ((self.indices[:, None] != indices[None]) | (numbers != number)[None]).all(1)
+            counts &= distances <= query.radius + space.point_radii
         return ~counts, distances, shifts
+
+
+def _of_box(array: Array, query: _Query) -> Array:
+    return array[0] if array.shape[0] == 1 else array[query.segment.clip(0, array.shape[0] - 1)]
 
 
 @_batched
 def neighbours(*operands: Array, k: int, s: int, metric: str, half: bool, search: str) -> Any:
-    space, (excluded, *for_shifts) = Space.ahead_of(operands)
+    space, (own, omitted, *for_shifts) = Space.ahead_of(operands)
     among = _Search(space, for_shifts, metric, half)
     nearest, m = search == "nearest", among.m
     wanted, k = k, max(k, 1)  # lax.map takes no empty arrays.
@@ -149,7 +206,7 @@ def neighbours(*operands: Array, k: int, s: int, metric: str, half: bool, search
         distances, indices, *columns = (a[0] for a in kept)
         return [indices == m, distances, indices, jnp.stack(columns, 1)]
 
-    def of_query(query: tuple) -> tuple:
+    def of_query(query: _Query) -> tuple:
         def listed(shift: Array, exists: Array) -> tuple:
             missing, distances, shifts = among.image(query, nearest, shift, exists)
             return first(missing, distances, among.indices, shifts), (~missing).sum()
@@ -162,17 +219,19 @@ def neighbours(*operands: Array, k: int, s: int, metric: str, half: bool, search
             return a[0], jnp.where(wins, b[1], a[1]), jnp.where(wins[:, None], b[2], a[2])
 
         if nearest:
-            best = images.fold(functools.partial(among.image, query, True), nearer, among.reaches)
+            best = images.fold(
+                functools.partial(among.image, query, True), nearer, among.reaches(query)
+            )
             missing, distances, shifts = best
             found, count = first(missing, distances, among.indices, shifts), jnp.asarray(k)
         else:
-            found, count = images.fold(listed, joined, among.reaches)
+            found, count = images.fold(listed, joined, among.reaches(query))
         return *found[1:], count
 
-    n, d = among.queries.shape
+    n, d = space.queries.shape
     rows = rows_per_step((m, n, d))
     *lists, counts = jax.lax.map(
-        of_query, among.each(excluded), batch_size=rows if rows > 1 else None
+        of_query, among.queries(own, omitted), batch_size=rows if rows > 1 else None
     )
     distances, indices, shifts = (a[:, :wanted] for a in lists)
     return distances, indices, shifts[..., :s], counts
@@ -180,18 +239,19 @@ def neighbours(*operands: Array, k: int, s: int, metric: str, half: bool, search
 
 @_batched
 def pairs(*operands: Array, k: int, s: int, metric: str, half: bool) -> Any:
-    space, (excluded, offsets, *for_shifts) = Space.ahead_of(operands)
+    space, (own, omitted, offsets, *for_shifts) = Space.ahead_of(operands)
     among = _Search(space, for_shifts, metric, half)
 
     def add_query(lists: tuple, given: tuple) -> tuple[tuple, None]:
         query, source, offset = given
+        reaches = among.reaches(query)
 
         def found(shift: Array, exists: Array) -> Array:
             return (~among.image(query, False, shift, exists)[0]).astype(offset.dtype)
 
         def add_image(number: Array, state: tuple) -> tuple:
             shift, slots, lists = state
-            shift = images.following(number, shift, among.reaches, among.basis)
+            shift = images.following(number, shift, reaches, among.basis(query))
             missing, _, shifts = among.image(query, False, shift, jnp.array(True))
             places = jnp.where(missing | (slots < 0), k, slots)
             pairs = zip(lists, (source, among.indices, shifts[:, :s]), strict=True)
@@ -201,15 +261,15 @@ def pairs(*operands: Array, k: int, s: int, metric: str, half: bool) -> Any:
                 tuple(a.at[places].set(b, mode="drop") for a, b in pairs),
             )
 
-        counts = images.fold(found, jnp.add, among.reaches)
-        state = jnp.zeros_like(among.reaches), offset + jnp.cumsum(counts) - counts, lists
-        *_, lists = jax.lax.fori_loop(jnp.int32(0), images.count(among.reaches), add_image, state)
+        counts = images.fold(found, jnp.add, reaches)
+        state = jnp.zeros_like(reaches), offset + jnp.cumsum(counts) - counts, lists
+        *_, lists = jax.lax.fori_loop(jnp.int32(0), images.count(reaches), add_image, state)
         return lists, None
 
     blank = jnp.full(k, among.m, int), jnp.full(k, among.m, int), jnp.zeros((k, s), jnp.int32)
     # Inside shard_map, they must vary over the mesh as the offsets do.
     empty = tuple(jnp.where(offsets[0] == 0, a, a) for a in blank)
-    given = among.each(excluded), jnp.arange(among.queries.shape[0]), offsets[:-1]
+    given = among.queries(own, omitted), jnp.arange(space.queries.shape[0]), offsets[:-1]
     return jax.lax.scan(add_query, empty, given)[0] if k else empty
 
 
@@ -225,11 +285,12 @@ def stretch(*operands: Array, k: int, s: int, window: int) -> Any:
         among = _Search(
             Space(*(a.at[batch].get(mode="clip") for a in spaces)), (), "euclidean", False
         )
+        nobody = jnp.full(1, -1, jnp.int32), jnp.full((1, 1, 2), -1, jnp.int32)
+        each = _Query(*(a[query] for a in among.queries(*nobody)))
 
         def add_image(number: Array, state: tuple) -> tuple:
             slot, lists = state
-            shift = images.shift_of(number, among.reaches)
-            each = among.queries[query], jnp.int32(-1), among.query_wraps[0]
+            shift = images.shift_of(number, among.reaches(each))
             near = ~among.image(each, False, shift, jnp.array(True))[0]
             slots = slot + jnp.cumsum(near, dtype=jnp.int32) - 1
             places = jnp.where(near & (slots >= 0), slots, k)
@@ -238,7 +299,7 @@ def stretch(*operands: Array, k: int, s: int, window: int) -> Any:
             return slots[-1] + 1, tuple(a.at[places].set(b, mode="drop") for a, b in both)
 
         first, count = cursor.found - cursor.given, counts.at[batch, query].get(mode="clip")
-        visited = jnp.where(count > 0, images.count(among.reaches), 0)
+        visited = jnp.where(count > 0, images.count(among.reaches(each)), 0)
         _, lists = jax.lax.fori_loop(jnp.int32(0), visited, add_image, (first, lists))
         fits = count <= k - first
         return Cursor(

@@ -71,7 +71,9 @@ def _plan(reduction: Reduction, operands: Sequence[Array]) -> _Plan | None:
     if any(jax.export.is_symbolic_dim(n) or n == 0 for a in operands for n in a.shape):
         return None
     widest = max(a.size for a in (*formula.arguments, *formula.values))
-    if pairs.near or pairs.sizes["m"] == 1 or any(reduction.summed) or Role.PAIR in formula.roles:
+    if pairs.near or pairs.segments:  # A strip would measure all pairs.
+        return None
+    if pairs.sizes["m"] == 1 or any(reduction.summed) or Role.PAIR in formula.roles:
         return None
     if widest * math.prod(batch) < _LEAST_COLUMNS and math.prod(batch) < _LEAST_BATCHES:
         return None

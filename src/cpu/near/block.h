@@ -4,13 +4,9 @@
 #include <functional>
 
 #include "cpu/rows/split.h"
+#include "ops/space/tree.h"
 
 namespace jaxops::cpu {
-
-// A run of places. A place is a row's number in the order in which a search has its side.
-struct Places {
-  int32_t begin, end;
-};
 
 // Pairs of one image, in bundles that each have one query and fill 16 bytes of a vector. So few
 // lanes are idle however few pairs a query has, and no loop's length depends on that number.

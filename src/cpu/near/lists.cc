@@ -20,8 +20,9 @@ class Lister {
   Lister(const SearchProblem& problem, const NearSearch<T>& search)
       : problem_(problem),
         search_(search),
-        results_(problem, search.batch, search.images),
-        sources_(search.batch[problem.sources].first) {
+        results_(problem, search.batch, search.images, search.part.box),
+        sources_(search.batch[problem.sources].first),
+        omitted_(search.batch[problem.omitted].template as<int32_t>()) {
     if (problem.k) results_.numbers.sort();
   }
 
@@ -55,13 +56,15 @@ class Lister {
 
   void for_strips(Places places, int slots, auto visit) {
     for (int begin = places.begin; begin < places.end; begin = strip_.end) {
-      strip_ = {begin, begin + std::min(slots, places.end - begin)};
-      excludes_others_ = problem_.half;
+      strip_ = {begin, begin + std::min(slots - begin % slots, places.end - begin)};
+      omits_ = false, excludes_others_ = problem_.half;
       for (int slot = 0; slot < size(); ++slot) {
         queries_[slot] = search_.query(begin + slot), counts_[slot] = 0;
         own_[slot] = results_.excluded(queries_[slot]);
         excludes_others_ |=
             own_[slot] >= 0 && !(problem_.space.mutual && own_[slot] == queries_[slot]);
+        for (int64_t e = 0; e < problem_.omissions; ++e)
+          omits_ |= omitted_[queries_[slot]][2 * e] >= 0;
       }
       visit();
     }
@@ -70,20 +73,55 @@ class Lister {
     search_.find({&strip_, 1}, Meeting::kBothWays, take);
   }
 
-  JAXOPS_INLINE bool allows(int slot, int point, int image) const {
-    if (point != own_[slot]) [[likely]]
-      return !problem_.half | (point > own_[slot]);
+  // The indices of a block's points, with kOmitted for the pairs that their queries omit.
+  static constexpr int32_t kOmitted = -2;
+  using Indices = int32_t[Block::kMostPairs + Block::kSpare];
+  JAXOPS_INLINE void find_indices(const Block& block, Indices& points) const {
+    search_.for_points(block, [&](int pair, int point) { points[pair] = point; });
+    if (!omits_) return;
+    const int number = search_.images.number(block.image);
+    block.for_each_query([&](int query, int first, int count) {
+      const int32_t* omission = omitted_[queries_[query - strip_.begin]];
+      for (int64_t e = 0; e < problem_.omissions; ++e, omission += 2) {
+        for (int i = 0; omission[1] == number && i < count; i += kLanes<int32_t>) {
+          const uint32_t lanes =
+              bits_of(load(points + first + i) == omission[0]) & first_bits(count - i);
+          if (lanes) points[first + i + std::countr_zero(lanes)] = kOmitted;
+        }
+      }
+    });
+  }
+
+  // Of the point that a query leaves out.
+  bool allows_image(int slot, int image) const {
     int first = 0;
     for (int c = 0; c < results_.shift_columns && !first; ++c)
-      first = results_.shift(queries_[slot], point, image, c);
+      first = results_.shift(queries_[slot], own_[slot], image, c);
     return first > 0 || (first < 0 && !problem_.half);
+  }
+  // A bit for each of the first `count` points that a query may have.
+  template <class Index>
+  JAXOPS_INLINE uint32_t allowed(int slot, Vec<Index> points, int64_t count, auto image_of) const {
+    const Index own = own_[slot];
+    const uint32_t exist = first_bits(std::min<int64_t>(count, kLanes<Index>));
+    uint32_t bits = bits_of((points > (problem_.half ? own : -1)) & (points != own)) & exist;
+    for (uint32_t lanes = bits_of(points == own) & exist; lanes; lanes &= lanes - 1) {
+      const int lane = std::countr_zero(lanes);
+      bits |= allows_image(slot, image_of(lane)) << lane;
+    }
+    return bits;
   }
 
   void count(const Block& block) {
-    if (excludes_others_) {
-      return block.for_each_pair(0, block.bundles, [&](int bundle, int pair) {
-        const int slot = block.queries[bundle] - strip_.begin;
-        counts_[slot] += allows(slot, search_.point(block.points[pair]), block.image);
+    if (excludes_others_ || omits_) {
+      Indices points;
+      find_indices(block, points);
+      return block.for_each_query([&](int query, int first, int count) {
+        const int slot = query - strip_.begin;
+        for (int i = 0; i < count; i += kLanes<int32_t>) {
+          counts_[slot] += std::popcount(allowed<int32_t>(slot, load(points + first + i), count - i,
+                                                          [&](int) { return block.image; }));
+        }
       });
     }
     // At most a query itself is left out, and that has its own place.
@@ -101,15 +139,16 @@ class Lister {
     const int image = results_.numbers.of(block.image);
     T distances[Block::kMostPairs + Block::kSpare];
     search_.measure(block, distances);
-    int32_t points[Block::kMostPairs + Block::kSpare];
-    search_.for_points(block, [&](int pair, int point) { points[pair] = point; });
+    Indices points;
+    find_indices(block, points);
     block.for_each_query([&](int query, int first, int count) {
       const int slot = query - strip_.begin, own = own_[slot];
       counts_[slot] += count;
       best.offer_to_pool(slot, count, [&](int64_t i) JAXOPS_LAMBDA {
         using Entry = Candidate<T>;
         const int64_t point = points[first + i];
-        if (point == own && !allows(slot, own, image)) return --counts_[slot], Entry{};
+        if (point == kOmitted || (point == own && !allows_image(slot, image)))
+          return --counts_[slot], Entry{};
         // A distance's bits are its key.
         return Entry{bit_cast<typename Entry::Key>(distances[first + i]), point << 32 | image};
       });
@@ -146,8 +185,10 @@ class Lister {
     const typename NearSearch<T>::Take take = [&](const Block& block) {
       const int image = results_.numbers.of(block.image), bits = image_bits_;
       Label labels[Block::kMostPairs + Block::kSpare];
-      search_.for_points(block,
-                         [&](int pair, Label point) { labels[pair] = point << bits | image; });
+      Indices points;
+      find_indices(block, points);
+      for (int pair = 0, count = block.bundles * Block::kBundle; pair < count; ++pair)
+        labels[pair] = Label{points[pair]} << bits | image;
       block.for_each_query([&](int query, int first, int count) {
         List<Label>& list = lists[query - strip_.begin];
         if (list.size + count + kLanes<Label> > std::ssize(list.labels)) [[unlikely]]
@@ -177,18 +218,13 @@ class Lister {
   // Keeps the labels that are allowed, and returns their number. A vector of room follows them.
   template <class Label>
   int64_t filter(int slot, Label* labels, int64_t size) const {
-    const Label own = own_[slot];
     int64_t kept = 0;
     for (int64_t i = 0; i < size; i += kLanes<Label>) {
-      const Vec<Label> some = load(labels + i), points = some >> image_bits_;
-      const uint32_t exist = first_bits(std::min<int64_t>(size - i, kLanes<Label>));
-      uint32_t allowed = bits_of(problem_.half ? points > own : points != own) & exist;
-      for (uint32_t bits = bits_of(points == own) & exist; bits; bits &= bits - 1) {
-        const int lane = std::countr_zero(bits);
-        allowed |= allows(slot, own, labels[i + lane] - (own << image_bits_)) << lane;
-      }
-      store(labels + kept, only_lanes<Label>(some, allowed));
-      kept += std::popcount(allowed);
+      const Vec<Label> some = load(labels + i);
+      const auto image_of = [&](int lane) { return labels[i + lane] & ((1 << image_bits_) - 1); };
+      const uint32_t bits = allowed<Label>(slot, some >> image_bits_, size - i, image_of);
+      store(labels + kept, only_lanes<Label>(some, bits));
+      kept += std::popcount(bits);
     }
     return kept;
   }
@@ -210,11 +246,13 @@ class Lister {
   const NearSearch<T>& search_;
   SearchResults results_;
   const Buffer sources_;
+  const Strided<int32_t> omitted_;
   int image_bits_ = 0;
 
   Places strip_{};
   int queries_[kSlots], own_[kSlots];  // Indices: each one's, and that of the point it leaves out.
   bool excludes_others_ = false;       // Whether any leaves out more than itself.
+  bool omits_ = false;                 // Whether any omits some pairs.
   int64_t counts_[kSlots];
 };
 
@@ -235,16 +273,19 @@ template <class T>
 Job list_near_pairs(const SearchProblem& given, std::shared_ptr<const Groups<T>> groups) {
   const auto problem = std::make_shared<const SearchProblem>(given);
   const auto tiles = std::make_shared<const Tiles>(*groups, Meeting::kBothWays, false);
-  const auto list = [=](int64_t tile) {
-    const NearSearch<T> search(*groups, tiles->batch_number(tile));
+  const auto in_segment = [=](const NearSearch<T>& search, std::span<const Places> queries) {
     Lister<T> lister(*problem, search);
-    for (const Places places : tiles->queries(tile)) {
+    for (const Places places : queries) {
       if (problem->search == Search::kPairs) {
         lister.pairs(places);
       } else {
         problem->k ? lister.neighbours(places) : lister.counts(places);
       }
     }
+  };
+  const auto list = [=](int64_t tile) {
+    NearSearch<T>(*groups, tiles->batch_number(tile))
+        .for_segments(tiles->queries(tile), in_segment);
   };
   Job job{{tiles->size(), 30 * groups->vectors_of_pairs(), list}};
   if (given.search != Search::kPairs) return job;

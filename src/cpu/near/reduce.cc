@@ -164,34 +164,46 @@ class NearReduction {
 
   void run(int64_t tile) {
     const int64_t set = tiles_.batch_number(tile), top = first_point_state(set, tile % copies_);
-    const NearSearch<T> search(groups_, set);
-    const QuadRows<T> points{point_rows_ ? point_rows(point_set_of_[set]) : nullptr,
-                             search.batch[problem_.y].template as<T>()};
-    Evaluator<T> evaluator(problem_, search, once_ ? points.sorted : query_rows(set), points,
-                           deposits_->of_task(tile));
-    search.find(tiles_.queries(tile), meeting_, [&](const NearBlock<T>& block) {
-      evaluator.run(block, [&](const auto& for_queries, const auto& for_points) {
-        once_ ? of_points_->add_to_queries(for_queries, top)
-              : of_queries_->add_to_queries(for_queries, set * problem_.n);
-        if (both_sides_ && !block.is_diagonal) of_points_->add_to_points(for_points, top);
+    const auto in_segment = [&](const NearSearch<T>& search, std::span<const Places> queries) {
+      const QuadRows<T> points{point_rows_ ? point_rows(point_set_of_[set]) : nullptr,
+                               search.batch[problem_.y].template as<T>()};
+      Evaluator<T> evaluator(problem_, search, once_ ? points.sorted : query_rows(set), points,
+                             deposits_->of_task(tile));
+      search.find(queries, meeting_, [&](const NearBlock<T>& block) {
+        evaluator.run(block, [&](const auto& for_queries, const auto& for_points) {
+          once_ ? of_points_->add_to_queries(for_queries, top)
+                : of_queries_->add_to_queries(for_queries, set * problem_.n);
+          if (both_sides_ && !block.is_diagonal) of_points_->add_to_points(for_points, top);
+        });
       });
-    });
+    };
+    NearSearch<T>(groups_, set).for_segments(tiles_.queries(tile), in_segment);
   }
 
-  void finish_queries(int64_t set, int begin, int end) {
+  // Calls visit(search, place) for the places of some queries. Only the least need their images.
+  void for_queries(int64_t set, Places places, auto visit) const {
+    const auto each = [&](const NearSearch<T>& search, std::span<const Places> run) {
+      for (int64_t place = run[0].begin; place < run[0].end; ++place) visit(search, place);
+    };
     const NearSearch<T> search(groups_, set);
-    const SideResults results = problem_.own_results();
-    for (int64_t place = begin, top = set * problem_.n; place < end; ++place)
-      of_queries_->finish(top + place, results, top + search.query(place), search);
+    problem_.shifts.data ? search.for_segments({&places, 1}, each) : each(search, {&places, 1});
   }
+  void finish_queries(int64_t set, int begin, int end) {
+    const SideResults results = problem_.own_results();
+    const int64_t top = set * problem_.n;
+    for_queries(set, {begin, end}, [&](const NearSearch<T>& search, int64_t place) {
+      of_queries_->finish(top + place, results, top + search.query(place), search);
+    });
+  }
+  // If they are not the queries, they have only sums.
   void finish_points(int64_t set, int begin, int end) {
-    const NearSearch<T> search(groups_, set);
     const SideResults results = once_ ? problem_.own_results() : problem_.other_results;
-    for (int64_t place = begin, top = first_point_state(set, 0); place < end; ++place) {
+    const int64_t top = first_point_state(set, 0);
+    for_queries(set, {begin, end}, [&](const NearSearch<T>& search, int64_t place) {
       for (int64_t copy = 1; copy < copies_; ++copy)
         of_points_->merge(top + place, first_point_state(set, copy) + place);
       of_points_->finish(top + place, results, set * problem_.m + search.point(place), search);
-    }
+    });
   }
 
   const FormulaProblem problem_;

@@ -6,19 +6,22 @@
 namespace jaxops::cpu {
 
 template <class T>
-NearSearch<T>::NearSearch(const Groups<T>& of, int64_t number)
+NearSearch<T>::NearSearch(const Groups<T>& of, int64_t number, int32_t segment)
     : groups(of),
       batch_number(number),
       batch(groups.batch(number)),
-      images(groups.images(batch)),
-      radius(*batch.start<T>(groups.space().radius)),
       columns(batch.start<int32_t>(groups.space().columns), groups.points()),
       tree(groups.tree(batch)),
+      limits(groups.limits(batch)),
+      part(limits.part_of(tree, segment, false)),
+      images(groups.images(batch, part.box)),
+      radius(groups.queries() ? limits.radius_of(0) : 0),
       queries_(groups.order(batch)) {}
 
 template <class T>
 void NearSearch<T>::find(std::span<const Places> queries, Meeting meeting, const Take& take) const {
-  if (!(radius >= 0) || !images.count() || tree.m == 0) return;
+  if (!images.count() || part.regular.begin >= part.regular.end) return;
+  if (!limits.query_radii.varies && !(radius >= 0)) return;
   BlockPacker<T> packer(take);
   columns ? by_columns(queries, meeting, packer) : by_tree(queries, meeting, packer);
   if (meeting == Meeting::kOnceAndItself) diagonal(queries, packer);
@@ -30,6 +33,7 @@ void NearSearch<T>::by_columns(std::span<const Places> queries, Meeting meeting,
                                BlockPacker<T>& packer) const {
   using V = Vec<T>;
   QueryStrip<T> strip;
+  strip.has_radii = limits.query_radii.varies;
   const auto sweep_images = [&] {
     Pack<T, 2> ranges[kColumnAxes];
     for (int c = 0; c < kColumnAxes; ++c) {
@@ -41,17 +45,19 @@ void NearSearch<T>::by_columns(std::span<const Places> queries, Meeting meeting,
       }
       ranges[c] = range_of_lanes<T>(range);
     }
+    T widest = strip.has_radii ? 0 : radius;
+    for (int i = 0; strip.has_radii && i < strip.count; ++i) widest = max(strip.radii[i], widest);
     for_images(meeting, [&](int code, const T* offset) {
       for (int g = 0; g < kColumnAxes; ++g) {  // Rounding is monotone, as in a Probe.
         const int c = columns.grid.axes[g];
         const T ahead = max(offset[c], T(0)), back = min(offset[c], T(0));
         const T gap = max((T(columns.grid.low[g]) + back) - (ranges[c][1] - ahead),
                           (ranges[c][0] - ahead) - (T(columns.grid.high[g]) + back));
-        if (gap > radius) return;
+        if (gap > widest) return;
       }
       packer.turn_to(code);
       const bool only_later = meeting != Meeting::kBothWays && code == images.centre();
-      sweep(columns, radius, strip, offset, only_later, packer);
+      sweep(columns, widest, strip, offset, only_later, packer);
     });
     strip.count = 0;
   };
@@ -70,6 +76,8 @@ void NearSearch<T>::by_columns(std::span<const Places> queries, Meeting meeting,
         const T* row = position(begin + i);
         for (int c = 0; c < tree.d; ++c) strip.coordinates[c][first + i] = row[c];
       }
+      for (int i = 0; strip.has_radii && i < count; ++i)
+        strip.radii[first + i] = radius_at(begin + i);
       begin += count;
       if ((strip.count += count) == strip.kMost) sweep_images();
     }
@@ -80,7 +88,7 @@ void NearSearch<T>::by_columns(std::span<const Places> queries, Meeting meeting,
 template <class T>
 void NearSearch<T>::by_tree(std::span<const Places> queries, Meeting meeting,
                             BlockPacker<T>& packer) const {
-  Group<T> group(groups, batch_number);
+  Group<T> group(groups, batch, part);
   group.meets_once = meeting != Meeting::kBothWays;
   int image = -1;
   const typename Group<T>::Take take = [&](const Hits<T>& hits) {
@@ -96,13 +104,12 @@ void NearSearch<T>::by_tree(std::span<const Places> queries, Meeting meeting,
       }
     }
   };
-  for (const auto [begin, end] : queries) {
-    for (int first = begin; first < end; first += kLanes<T>) {
-      group.point_at(first, end);
-      for (int lane = 0; lane < group.count; ++lane) packer.aim(lane, first + lane);
+  for (const Places places : queries) {
+    group.for_vectors(places, [&] {
+      for (int lane = 0; lane < group.count; ++lane) packer.aim(lane, group.first + lane);
       group.find_within(take);
       packer.empty_lists(group.count);
-    }
+    });
   }
 }
 

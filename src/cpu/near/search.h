@@ -1,4 +1,4 @@
-// The search within a Euclidean radius in one batch: by columns where they serve, or else by a
+// The search within a radius in one segment of one batch: by columns where they serve, or else by a
 // tree.
 #pragma once
 
@@ -23,7 +23,19 @@ class NearSearch {
   using Take = typename BlockPacker<T>::Take;
 
   // The groups' stages must have run before queries are looked at.
-  NearSearch(const Groups<T>& groups, int64_t batch_number);
+  NearSearch(const Groups<T>& groups, int64_t batch_number, int32_t segment = 0);
+
+  // Calls visit(a search, some of the queries) for each segment among them. What has to do with
+  // images, or finds pairs, needs such a search.
+  void for_segments(std::span<const Places> queries, auto visit) const {
+    if (!limits.query_segments.varies && limits.query_segments[0] == part.segment)
+      return visit(*this, queries);
+    for (const Places places : queries) {
+      groups.for_segments(batch, places, [&](const Places run, int32_t segment) {
+        visit(NearSearch(groups, batch_number, segment), std::span(&run, 1));
+      });
+    }
+  }
 
   // The indices of the rows at some places.
   JAXOPS_INLINE int query(int place) const {
@@ -34,6 +46,10 @@ class NearSearch {
   }
   JAXOPS_INLINE const T* position(int place) const {
     return batch.start<T>(groups.space().queries) + int64_t{query(place)} * tree.d;
+  }
+
+  JAXOPS_INLINE T radius_at(int place) const {
+    return limits.query_radii.varies ? limits.radius_of(query(place)) : radius;
   }
 
   // Calls visit(pair, the index of its point) for all the lanes of a block's bundles.
@@ -60,15 +76,17 @@ class NearSearch {
   const Groups<T>& groups;
   const int64_t batch_number;
   const Batch batch;
-  const Images images;
-  const T radius;
   const Columns<T> columns;
   const Tree<T> tree;
+  const Limits<VectorBackend<T>, T> limits;
+  const TreePart part;
+  const Images images;
+  const T radius;  // The first query's.
 
  private:
   JAXOPS_INLINE Pack<T, kMostAxes> offset_of(int code) const {
     const Probe<VectorBackend<T>> probe{{}, tree.d, {}, {}};
-    const T* lattice = batch.start<T>(groups.space().lattice);
+    const T* lattice = groups.lattice(batch, part.box);
     Pack<T, kMostAxes> offset{};
     probe.for_axes([&](int c) { offset[c] = probe.offset_of(images, code, lattice, c); });
     return offset;

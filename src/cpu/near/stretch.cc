@@ -70,8 +70,12 @@ Job plan(const StretchProblem& given) {
       const int64_t end = first + std::min((task + 1) * rows, count);
       for (int64_t begin = first + task * rows, size; begin < end; begin += size) {
         size = std::min(end - begin, n - begin % n);
-        list_pairs(*problem, NearSearch<T>(*groups, begin / n),
-                   {int(begin % n), int(begin % n + size)}, problem->offsets + (begin - first));
+        const Places places{int(begin % n), int(begin % n + size)};
+        const auto list = [&](const NearSearch<T>& search, std::span<const Places> run) {
+          const int64_t place = begin - first + (run[0].begin - places.begin);
+          list_pairs(*problem, search, run[0], problem->offsets + place);
+        };
+        NearSearch<T>(*groups, begin / n).for_segments({&places, 1}, list);
       }
     };
     return {{ceil_div(count, rows), 500.0 * count + 20.0 * given.next->found, run}};

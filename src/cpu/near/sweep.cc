@@ -8,15 +8,17 @@ namespace jaxops::cpu {
 namespace {
 
 // The greatest sum of squares whose rounded root is within the radius.
-template <class T>
-T greatest_state(T radius) {
-  const auto step = [](T x, int by) { return bit_cast<T>(to_bits(x) + by); };
-  T state = radius * radius;
-  for (int i = 0; i < 4 && sqrt(step(state, 1)) <= radius; ++i) state = step(state, 1);
+template <class V>
+JAXOPS_INLINE V greatest_state(V radius) {
+  V state = radius * radius;
+  for (int i = 0; i < 4; ++i) {
+    const V next = bit_cast<V>(to_bits(state) + 1);
+    state = sqrt(next) <= radius ? next : state;
+  }
   return state;
 }
 
-template <class T, bool kMovesPoints>
+template <class T, bool kMovesPoints, bool kHasRadii>
 class Sweep {
   using V = Vec<T>;
   using Whole = typename Format<T>::Signed;
@@ -40,14 +42,12 @@ class Sweep {
         axes_{{columns.grid, 0}, {columns.grid, 1}, {columns.grid, 2}},
         limit_(greatest_state(radius)),
         reach_(columns.widened(radius, offset)),
+        slack_(2 * (reach_ - radius)),
         only_later_(only_later),
         packer_(packer) {
     for (int c = 0; c < kColumnAxes; ++c)
       ahead_[c] = max(offset[c], T(0)), back_[c] = min(offset[c], T(0));
-    for (int g = 0; g < 2; ++g) {
-      const T span = (only_later && g == 0 ? 1 : 2) * reach_ * axes_[g].scale;
-      window_[g] = span >= 0 && span + 2 < axes_[g].size ? int(span) + 2 : axes_[g].size;
-    }
+    fit_window(reach_);
   }
 
   void run(const QueryStrip<T>& given) {
@@ -56,6 +56,16 @@ class Sweep {
   }
 
  private:
+  void fit_window(T reach) {
+    for (int g = 0; g < 2; ++g) {
+      const T span = (only_later_ && g == 0 ? 1 : 2) * reach * axes_[g].scale;
+      window_[g] = span >= 0 && span + 2 < axes_[g].size ? int(span) + 2 : axes_[g].size;
+    }
+  }
+  JAXOPS_INLINE V reaches_of(const QueryStrip<T>& strip, int first) const {
+    return kHasRadii ? load(strip.radii + first) + slack_ : splat<V>(reach_);
+  }
+
   // A moved query's coordinate among the unmoved points, along an axis of the grid.
   JAXOPS_INLINE V among_points(const V* moved, int g) const {
     const int c = columns_.grid.axes[g];
@@ -67,7 +77,7 @@ class Sweep {
     const ColumnGrid& grid = columns_.grid;
     int kept = 0;
     for (int i = 0; i < given.count; i += kLanes<T>) {
-      V moved[kColumnAxes], left = splat<V>(reach_ * reach_);
+      V moved[kColumnAxes], left = reaches_of(given, i) * reaches_of(given, i);
       for (int c = 0; c < kColumnAxes; ++c) moved[c] = load(given.coordinates[c] + i) - ahead_[c];
       for (int g = 0; g < kColumnAxes; ++g) {
         const V at = among_points(moved, g);
@@ -81,6 +91,7 @@ class Sweep {
       };
       for (int c = 0; c < kColumnAxes; ++c) append(near_.coordinates[c], moved[c]);
       append(near_.places, load(given.places + i)), append(left_, left);
+      if (kHasRadii) append(near_.radii, load(given.radii + i));
       kept += std::popcount(near);
     }
     near_.count = kept;
@@ -97,9 +108,16 @@ class Sweep {
       floors_[lane] = only_later_ ? near_.places[first + lane] + 1 : 0;
     }
 
+    const V reach = reaches_of(near_, first);
+    if (kHasRadii) {
+      const V own = lane_numbers<Whole>() < lanes ? reach : 0;
+      fit_window(range_of_lanes<T>({own, own})[1]);
+      store(limits_, greatest_state(load(near_.radii + first)));
+    }
+
     const ColumnAxis<T> x = axes_[0], y = axes_[1], z = axes_[2];
-    const Cells first_x = x.cell(at[0] - (only_later_ ? 0 : reach_ * x.scale));
-    const Cells first_y = y.cell(at[1] - reach_ * y.scale);
+    const Cells first_x = x.cell(at[0] - (only_later_ ? V{} : reach * x.scale));
+    const Cells first_y = y.cell(at[1] - reach * y.scale);
     const T width_x = x.width(), width_y = y.width();
     const auto gap = [](Cells cell, V position, int size, T width) {
       const V beyond = __builtin_convertvector(cell, V) - position;
@@ -173,7 +191,8 @@ class Sweep {
         const V difference = (kMovesPoints ? point + back[c] : point) - queries_[c][lane];
         state = c ? fma(difference, difference, state) : difference * difference;
       }
-      packer.add(lane, lane_numbers<int32_t>() + int(begin), bits_at_most(state, limit, among));
+      packer.add(lane, lane_numbers<int32_t>() + int(begin),
+                 bits_at_most(state, kHasRadii ? splat<V>(limits_[lane]) : limit, among));
     };
     for (int r = 0; r < heads; ++r) test_vector(heads_.lanes[r], heads_.begins[r], heads_.among[r]);
     for (int r = 0; r < long_runs; ++r) {
@@ -186,6 +205,7 @@ class Sweep {
   const Columns<T>& columns_;
   const ColumnAxis<T> axes_[kColumnAxes];
   const T limit_, reach_;
+  const T slack_;  // It makes a reach of a query's own radius.
   const bool only_later_;
   BlockPacker<T>& packer_;
   T ahead_[kColumnAxes], back_[kColumnAxes];  // An image's offset, shared out as in a Probe.
@@ -195,6 +215,7 @@ class Sweep {
   T left_[QueryStrip<T>::kMost + kLanes<T>];  // The squared reach that each has left at the points.
 
   T queries_[kColumnAxes][kLanes<T>];
+  T limits_[kLanes<T>];
   int32_t floors_[kLanes<T>];  // The first place that each may find.
   Runs runs_, long_;
   Heads heads_;
@@ -205,9 +226,11 @@ class Sweep {
 template <class T>
 void sweep(const Columns<T>& columns, T radius, const QueryStrip<T>& queries, const T* offset,
            bool only_later, BlockPacker<T>& packer) {
+  if (queries.has_radii)
+    return Sweep<T, true, true>(columns, radius, offset, only_later, packer).run(queries);
   if (offset[0] < 0 || offset[1] < 0 || offset[2] < 0)
-    return Sweep<T, true>(columns, radius, offset, only_later, packer).run(queries);
-  Sweep<T, false>(columns, radius, offset, only_later, packer).run(queries);
+    return Sweep<T, true, false>(columns, radius, offset, only_later, packer).run(queries);
+  Sweep<T, false, false>(columns, radius, offset, only_later, packer).run(queries);
 }
 
 template void sweep(const Columns<float>&, float, const QueryStrip<float>&, const float*, bool,

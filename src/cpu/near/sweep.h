@@ -14,10 +14,13 @@ struct QueryStrip {
   int count = 0;
   typename Format<T>::Signed places[kMost + kLanes<T>];
   T coordinates[kColumnAxes][kMost + kLanes<T>];
+  bool has_radii = false;
+  T radii[kMost + kLanes<T>];
 };
 
 // Gives the packer the pairs with the image of the points that lies at `offset`. With `only_later`,
-// the queries are the points, and each finds only those at later places.
+// the queries are the points, and each finds only those at later places. If they have radii
+// of their own, none exceeds `radius`.
 //
 // A pair's test has the very roundings of ops/space/probe.h.
 template <class T>

@@ -17,6 +17,7 @@ constexpr int kMostImagesTold = 125;
 
 struct QueryBox {
   double low[kMostAxes], high[kMostAxes];
+  double radius;  // The greatest.
 };
 
 }  // namespace
@@ -25,7 +26,7 @@ template <class T>
 class Tiles::Cutter {
   struct Image {
     bool is_centre;
-    double reach, offset[kMostAxes];
+    Pack<T, kMostAxes> offset;
   };
 
  public:
@@ -33,18 +34,12 @@ class Tiles::Cutter {
       : tiles_(tiles),
         search_(search),
         grid_(search.columns.grid),
+        meeting_(meeting),
         once_(meeting != Meeting::kBothWays),
         first_region_(tiles.region_count_) {
-    if (search.images.count() <= kMostImagesTold) {
-      search.for_images(meeting, [&](int code, const T* offset) {
-        Image& image = images_.emplace_back();
-        image.is_centre = code == search.images.centre(),
-        std::copy_n(offset, kMostAxes, image.offset);
-        image.reach = search.columns ? search.columns.widened(search.radius, offset) : 0;
-      });
-    }
+    list_images(search);
     if (search.columns && !images_.empty()) cut_grid();
-    if (!search.columns && !images_.empty())
+    if (!search.columns && (!images_.empty() || search.limits.point_segments.varies))
       region_leaves_ = ceil_div(std::bit_floor(unsigned(tiles.rows)), kLeafRows);
     tiles.region_count_ += region_leaves_ ? ceil_div(search.tree.m, region_leaves_ * kLeafRows) + 1
                                           : regions_[0] * regions_[1] * regions_[2];
@@ -56,11 +51,27 @@ class Tiles::Cutter {
     const int n = search_.groups.queries(), rows = std::bit_floor(unsigned(tiles_.rows));
     for (int begin = 0; begin < n; begin += std::min(rows, n - begin)) {
       const Places places{begin, begin + std::min(rows, n - begin)};
-      tiles_.places_.push_back(places), end_tile(box_of(places), 0);
+      tiles_.places_.push_back(places);
+      if (!region_leaves_) {
+        end_tile(box_of(places), 0);
+        continue;
+      }
+      search_.for_segments({&places, 1},
+                           [&](const NearSearch<T>& own, auto run) { claim_in_tree(own, run[0]); });
+      close_tile();
     }
   }
 
  private:
+  void list_images(const NearSearch<T>& search) {
+    images_.clear();
+    if (search.images.count() > kMostImagesTold) return;
+    search.for_images(meeting_, [&](int code, const T* offset) {
+      Image& image = images_.emplace_back(Image{code == search.images.centre(), {}});
+      std::copy_n(offset, kMostAxes, image.offset.values);
+    });
+  }
+
   // Regions are bricks of cells that no radius spans. A tile is two by two of them, since it
   // reaches a region further each way, but only one along the first axis, where it looks only
   // ahead. So the next tile but one has no region in common with it, nor has it around the box if
@@ -68,9 +79,11 @@ class Tiles::Cutter {
   static constexpr int kTileRegions[kColumnAxes] = {1, 2, 2};
 
   void cut_grid() {
+    const double radius = search_.limits.query_radii.varies ? 0 : search_.radius;
+    const double reach = search_.columns.widened(radius, images_[0].offset.values);
     double widths[kColumnAxes], rows = std::max(grid_.crowding - 1, 0.25);
     for (int g = 0; g < kColumnAxes; ++g) {
-      widths[g] = std::ceil(images_[0].reach * grid_.scale[g]);
+      widths[g] = std::ceil(reach * grid_.scale[g]);
       widths[g] = widths[g] >= 1 ? std::min<double>(widths[g], grid_.sizes[g]) : 1;
       rows *= std::min<double>(kTileRegions[g] * widths[g], grid_.sizes[g]);
     }
@@ -99,6 +112,7 @@ class Tiles::Cutter {
   void add_brick(std::array<int, kColumnAxes> corner) {
     int low[kColumnAxes], high[kColumnAxes];
     QueryBox box;
+    box.radius = search_.radius;
     for (int g = 0; g < kColumnAxes; ++g) {
       low[g] = first_cell(g, corner[g]), high[g] = first_cell(g, corner[g] + kTileRegions[g]);
       const auto face = [&](int cell) { return grid_.origin[g] + cell / grid_.scale[g]; };
@@ -131,6 +145,7 @@ class Tiles::Cutter {
       for (int c = 0; c < d; ++c)
         box.low[c] = min<double>(row[c], box.low[c]),
         box.high[c] = max<double>(row[c], box.high[c]);
+      box.radius = max<double>(search_.radius_at(place), box.radius);
     }
     return box;
   }
@@ -138,23 +153,21 @@ class Tiles::Cutter {
   // Of the unshifted image, it finds nothing in cells before `first_cell` along the first axis.
   void end_tile(const QueryBox& box, int first_cell) {
     if (images_.empty()) claim(0);
-    for (const Image& image : images_) {
-      if (search_.columns) {
-        claim_cells(box, image, image.is_centre ? first_cell : 0);
-      } else if (search_.tree.m) {
-        claim_nodes(box, image, 0, 0, ceil_div(search_.tree.m, kLeafRows));
-      }
-    }
+    for (const Image& image : images_) claim_cells(box, image, image.is_centre ? first_cell : 0);
+    close_tile();
+  }
+  void close_tile() {
     tiles_.tiles_.push_back({search_.batch_number, tiles_.places_.size(), tiles_.regions_.size()});
   }
   void claim(int64_t region) { tiles_.regions_.push_back(first_region_ + region); }
 
   void claim_cells(const QueryBox& box, const Image& image, int first_cell) {
+    const double reach = search_.columns.widened(box.radius, image.offset.values);
     double ends[kColumnAxes][2];
     for (int g = 0; g < kColumnAxes; ++g) {
       const int c = grid_.axes[g];
-      ends[g][0] = box.low[c] - image.offset[c] - image.reach;
-      ends[g][1] = box.high[c] - image.offset[c] + image.reach;
+      ends[g][0] = box.low[c] - image.offset[c] - reach;
+      ends[g][1] = box.high[c] - image.offset[c] + reach;
       if (ends[g][0] > grid_.high[g] || ends[g][1] < grid_.low[g]) return;
     }
     const auto region = [&](int g, int end) {
@@ -172,11 +185,31 @@ class Tiles::Cutter {
     }
   }
 
+  // For some queries of one segment. It does not pay to look closely at a few regions.
+  void claim_in_tree(const NearSearch<T>& search, Places queries) {
+    const auto [begin, end] = search.part.regular;
+    if (begin >= end) return;
+    const Places leaves{begin / kLeafRows, (end - 1) / kLeafRows + 1};
+    const int first = leaves.begin / region_leaves_, last = (leaves.end - 1) / region_leaves_;
+    if (last - first < 2 || search.images.count() > kMostImagesTold) {
+      for (int region = first; region <= last; ++region) claim(region);
+      return;
+    }
+    if (search.groups.space().boxes > 1) list_images(search);
+    const QueryBox box = box_of(queries);
+    for (const Image& image : images_)
+      claim_nodes(box, image, leaves, 0, 0, ceil_div(search.tree.m, kLeafRows));
+  }
+
   // The gaps round as a Probe's do, and the reach allows for the squares that it flushes.
-  void claim_nodes(const QueryBox& box, const Image& image, int entry, int begin, int end) {
+  void claim_nodes(const QueryBox& box, const Image& image, Places leaves, int entry, int begin,
+                   int end) {
+    if (end <= leaves.begin || begin >= leaves.end) return;
+    const auto& limits = search_.limits;
+    const T radius = T(box.radius) + (limits.point_radii.varies ? limits.node_radii[entry] : 0);
     const int d = search_.tree.d;
     const T* sides = search_.tree.boxes + int64_t{2} * entry * d;
-    const T reach = T(1.01) * search_.radius + sqrt(sqrt(Format<T>::kLeast));
+    const T reach = T(1.01) * radius + sqrt(sqrt(Format<T>::kLeast));
     for (int c = 0; c < d; ++c) {
       const T ahead = max(T(image.offset[c]), T(0)), back = min(T(image.offset[c]), T(0));
       if ((sides[c] + back) - (T(box.high[c]) - ahead) > reach) return;
@@ -184,13 +217,14 @@ class Tiles::Cutter {
     }
     if (end - begin <= region_leaves_) return claim(begin / region_leaves_);
     const int split = split_of(begin, end);
-    claim_nodes(box, image, 2 * split, begin, split);
-    claim_nodes(box, image, 2 * split + 1, split, end);
+    claim_nodes(box, image, leaves, 2 * split, begin, split);
+    claim_nodes(box, image, leaves, 2 * split + 1, split, end);
   }
 
   Tiles& tiles_;
   const NearSearch<T>& search_;
   const ColumnGrid& grid_;
+  const Meeting meeting_;
   const bool once_;
   const int64_t first_region_;
   std::vector<Image> images_;             // Empty if all the points are one region.

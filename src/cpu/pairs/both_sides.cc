@@ -184,10 +184,14 @@ class BothSides {
 
     for (int64_t first = own_begin; first < own_end; first += kGroupRows) {
       const int count = std::min<int64_t>(kGroupRows, own_end - first);
-      const Share share{batch, first, count, int(round_up(count, kLanes<T>)), 0, 0, 0};
+      const Share share{batch, first, count, int(round_up(count, kLanes<T>)), 0, {}, 0, 0};
+      const Rows span = span_of(problem_, batch, first, first + count - 1);
+      if (span.end <= other_begin || span.begin >= other_end) continue;
       Compiled<T> formula(problem_, share, chunk_rows_, deposits);
       Chunk chunk{batch, 0, 0, 0, share.width, false};
       const auto meet = [&](int64_t begin, int64_t end, bool is_diagonal) {
+        // The sums are kept in whole vectors. The formula itself leaves out other segments' rows.
+        begin = std::max(begin, span.begin / kLanes<T> * kLanes<T>), end = std::min(end, span.end);
         for (chunk.first = begin; chunk.first < end; chunk.first += chunk_rows_) {
           chunk.count = std::min<int64_t>(chunk_rows_, end - chunk.first);
           add(task, share, chunk, formula, is_diagonal), chunk.again = true;

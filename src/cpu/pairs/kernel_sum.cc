@@ -24,9 +24,11 @@ void store_sums(const KernelSumProblem& problem, const Share& share, Exponential
 template <class T>
 Job plan_sums(const KernelSumProblem& problem) {
   const auto work = std::make_shared<KernelWork<T, KernelSumProblem>>(problem, true);
+  const int64_t group = std::min<int64_t>(work->shares.group_rows,
+                                          problem.spans ? work->shares.usual_own : INT64_MAX);
   // Derivatives subtract a shift from logits that they compute again, so those need the same bits.
   if (problem.reduction == Reduction::kSum)
-    work->expansion = Expansion::of(problem, 1.0 / work->shares.group_rows + 100.0 / problem.m);
+    work->expansion = Expansion::of(problem, 1.0 / group + 100.0 / work->shares.usual_other);
   const int64_t values = problem.has_values() ? problem.channels : 0;
   return reduce(
       work->shares, problem.d * work->constants.cost + 32 + values, AllRows{},

@@ -14,11 +14,11 @@ constexpr int kLeastPartRatio = 256;
 constexpr int kMostEntries = 1 << 20, kLongList = 1 << 13;
 
 // The point that each query of a share leaves out.
-struct Exclusions {
+struct LeftOut {
   std::vector<int64_t> indices;  // Or one for all.
   int64_t least = INT64_MAX, most = -1;
 
-  Exclusions(const NeighbourProblem& problem, const Share& share)
+  LeftOut(const NeighbourProblem& problem, const Share& share)
       : indices(problem.excluded.stride ? share.count : 1) {
     for (size_t q = 0; q < indices.size(); ++q) {
       indices[q] = share.batch[problem.excluded].index(share.first + q);
@@ -34,7 +34,7 @@ struct Candidates {
   const T* values;
   int stride;
   const uint8_t* present;
-  const Exclusions& excluded;
+  const LeftOut& excluded;
 
   bool has(int64_t index) const { return present[index]; }
   bool may_refuse(int64_t index) const { return index >= excluded.least && index <= excluded.most; }
@@ -78,7 +78,7 @@ class AcrossQueries {
  private:
   const Sweep<T>& search_;
   const Matrix queries_;
-  const Exclusions excluded_;
+  const LeftOut excluded_;
   DistanceChunks<T> distances_;
 };
 
@@ -112,7 +112,7 @@ class AlongPoints {
  private:
   const Sweep<T>& search_;
   const Share& share_;
-  const Exclusions excluded_;
+  const LeftOut excluded_;
   Filler<Distances<T>> filler_;
   T distances_[kMostQueries * kStride] = {};
 };
@@ -126,7 +126,9 @@ Job plan_search(const NeighbourProblem& problem) {
   const Shares shares = Shares::of<T>(problem, true, kLeastPartRatio * (k + 4), most, true);
   typename Distances<T>::Constants constants(problem.metric);
   const bool few = std::min<int64_t>(n, shares.group_rows) < AlongPoints<T>::kMostQueries;
-  few ? constants.suit(n, m, d) : constants.suit(std::min(m, d > kDepth ? kBlockRows : m), n, d);
+  const int64_t queries = shares.usual_own, points = shares.usual_other;
+  few ? constants.suit(queries, points, d)
+      : constants.suit(std::min(points, d > kDepth ? kBlockRows : points), queries, d);
   constants.tiled |= d <= kMostAxes;  // A tile adds the features in the order that a tree does.
   const auto search = std::make_shared<const Sweep<T>>(Sweep<T>{problem, shares, constants});
 
@@ -143,7 +145,7 @@ Job plan_search(const NeighbourProblem& problem) {
   }
   constexpr std::type_identity<AcrossQueries<T>> kAcross;
   if constexpr (sizeof(T) == 4) {
-    if (const std::shared_ptr<Sieve> sieve = Sieve::of(problem)) {
+    if (const std::shared_ptr<Sieve> sieve = Sieve::of(problem, shares)) {
       Job job = sieve->stages();
       for (Stage& stage : with(kAcross, SiftedRows{sieve})) job.push_back(std::move(stage));
       return job;

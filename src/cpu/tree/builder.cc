@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 
+#include "common/bisect.h"
 #include "cpu/memory.h"
 #include "cpu/plan.h"
 #include "cpu/rows/quicksort.h"
@@ -24,7 +25,8 @@ class TreeBuilder<T>::Set {
         m_(builder.m_),
         d_(builder.d_),
         columns_(builder.columns_.get() + number * (d_ + 3) * builder.stride_),
-        regular_(builder.regular_[number]) {}
+        regular_(builder.regular_[number]),
+        segments_(builder.segments_.stride ? batch_.start<int32_t>(builder.segments_) : nullptr) {}
 
   // The regular rows come first, then those with NaN, and then the masked ones.
   void take_rows() {
@@ -32,7 +34,9 @@ class TreeBuilder<T>::Set {
     const uint8_t* present = batch_.start<uint8_t>(builder_.present_);
     Key *const others = column(d_ + 1), *end = others;
     int next = 0;
-    for (int i = 0; i < m_; ++i) {
+    const std::vector<int64_t> sorted = by_segment();
+    for (int turn = 0; turn < m_; ++turn) {
+      const int i = sorted.empty() ? turn : uint32_t(sorted[turn]);
       const bool masked = present && !present[i];
       bool regular = !masked;
       for (int c = 0; c < d_; ++c) {
@@ -57,7 +61,10 @@ class TreeBuilder<T>::Set {
     const int axis = describe(is_second ? 2 * first + 1 : end == m_ ? 0 : 2 * last, begin, end);
     if (last - first == 1) return emit(begin, end);
     const int middle = split_of(first, last) * kLeafRows;
-    if (middle < regular_) split(begin, middle, std::min(end, regular_), axis);
+    if (middle < regular_) {
+      const auto [low, high] = segment_around(middle, {begin, std::min(end, regular_)});
+      if (low < middle) split(low, middle, high, axis);
+    }
     if (deep) build(begin, middle, true), build(middle, end, true);
   }
 
@@ -68,6 +75,23 @@ class TreeBuilder<T>::Set {
     return static_cast<E*>(batch_[array].first.data);
   }
   static T value_of(Key key) { return bit_cast<T>(Candidate<T>::mirrored(key)); }
+
+  // Each has a row's index in its lower half. There are none if the rows are in order already.
+  std::vector<int64_t> by_segment() const {
+    if (!segments_ || std::is_sorted(segments_, segments_ + m_)) return {};
+    std::vector<int64_t> keys(m_), sorted(m_);
+    for (int i = 0; i < m_; ++i) keys[i] = int64_t{segments_[i]} << 32 | i;
+    quicksort(keys.data(), sorted.data(), m_, m_);
+    return sorted;
+  }
+  // Among some regular rows: those of the segment that has a place.
+  Places segment_around(int place, Places among) const {
+    const auto segment = [&](int64_t p) { return segments_[column(d_)[p]]; };
+    if (!segments_ || segment(among.begin) == segment(among.end - 1)) return among;
+    return {
+        int32_t(bisect(among.begin, place, [&](int64_t p) { return segment(p) < segment(place); })),
+        int32_t(bisect(place, among.end, [&](int64_t p) { return segment(p) == segment(place); }))};
+  }
 
   // Returns the axis of the longest side.
   int describe(int64_t entry, int begin, int end) const {
@@ -85,14 +109,24 @@ class TreeBuilder<T>::Set {
     if (builder_.tree_.boxes) {
       T* to = result<T>(builder_.tree_.boxes) + entry * 2 * d_;
       for (int c = 0; c < 2 * d_; c += kStep) store(to + c, load(box + c, 2 * d_ - c), 2 * d_ - c);
-      // Indices still rise, among the regular rows and among those with NaN.
-      Key least = kNoIndex;
-      for (int place : {begin, std::max(begin, regular_)}) {
-        if (place < end && column(d_)[place] >= 0) least = std::min(least, column(d_)[place]);
-      }
-      result<int32_t>(builder_.tree_.firsts)[entry] = least;
+      result<int32_t>(builder_.tree_.firsts)[entry] = least_index(begin, end);
     }
     return axis;
+  }
+
+  // Within a segment, indices still rise among the regular rows, and among those with NaN.
+  int32_t least_index(int begin, int end) const {
+    const Key* const indices = column(d_);
+    uint32_t least = kNoIndex;  // A masked row's complement is greater.
+    for (int place : {begin, std::max(begin, regular_)}) {
+      if (place < end) least = std::min<uint32_t>(least, indices[place]);
+    }
+    const bool is_mixed =
+        segments_ && begin < end &&
+        (end > regular_ || segments_[indices[begin]] != segments_[indices[end - 1]]);
+    for (int place = begin; is_mixed && place < end; ++place)
+      least = std::min<uint32_t>(least, indices[place]);
+    return least;
   }
 
   static JAXOPS_INLINE Pack<Key, 2> range_of(const Key* keys, int count) {
@@ -161,13 +195,16 @@ class TreeBuilder<T>::Set {
   const int m_, d_;
   Key* const columns_;
   int& regular_;
+  const int32_t* const segments_;  // Null unless they vary.
 };
 
 template <class T>
-TreeBuilder<T>::TreeBuilder(Axes sets, Operand rows, Operand present, int m, int d, TreeArrays tree)
+TreeBuilder<T>::TreeBuilder(Axes sets, Operand rows, Operand present, Operand segments, int m,
+                            int d, TreeArrays tree)
     : sets_(std::move(sets)),
       rows_(rows),
       present_(present),
+      segments_(segments),
       m_(m),
       d_(d),
       tree_(tree),
@@ -218,8 +255,8 @@ Job plan(const TreeProblem& problem) {
   request_huge_pages(tree.boxes.first, problem.result_size / 2);
   request_huge_pages(tree.order.first, problem.result_size / problem.d);
   return visit_compute_type(problem.compute, [&]<class T>(T) {
-    return std::make_shared<TreeBuilder<T>>(problem.batches, problem.y, problem.present, problem.m,
-                                            problem.d, tree)
+    return std::make_shared<TreeBuilder<T>>(problem.batches, problem.y, problem.present,
+                                            problem.segments, problem.m, problem.d, tree)
         ->stages();
   });
 }

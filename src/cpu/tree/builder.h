@@ -2,6 +2,8 @@
 //
 // The rows are kept as columns of integer keys, so that a whole vector of them moves at a time.
 // Splitting is stable: among equal coordinates the lower indices go first, on any instruction set.
+// With segments, the rows are first sorted by those. A node then moves only the rows of the segment
+// that it splits in.
 #pragma once
 
 #include <memory>
@@ -18,7 +20,8 @@ class TreeBuilder : public std::enable_shared_from_this<TreeBuilder<T>> {
 
  public:
   // Without a tree to fill in, it goes down only as far as nodes of one vector of rows.
-  TreeBuilder(Axes sets, Operand rows, Operand present, int m, int d, TreeArrays tree = {});
+  TreeBuilder(Axes sets, Operand rows, Operand present, Operand segments, int m, int d,
+              TreeArrays tree = {});
 
   Job stages();
 
@@ -29,7 +32,7 @@ class TreeBuilder : public std::enable_shared_from_this<TreeBuilder<T>> {
   class Set;
 
   const Axes sets_;
-  const Operand rows_, present_;
+  const Operand rows_, present_, segments_;
   const int m_, d_;
   const TreeArrays tree_;
   const int64_t stride_;  // From one column to the next.

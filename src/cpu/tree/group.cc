@@ -1,6 +1,7 @@
 #include "cpu/tree/group.h"
 
 #include "cpu/plan.h"
+#include "cpu/rows/split.h"
 
 namespace jaxops::cpu {
 
@@ -13,8 +14,9 @@ Groups<T>::Groups(const PairProblem& problem, const Space& space, Norm norm)
       measure_(Measure<T>::of(problem.metric)),
       ruler_{norm, measure_->trust.least_sum} {
   if (n_ == 0 || space.order || space.mutual || (!space.columns && queries_are_points())) return;
-  builder_ = std::make_shared<TreeBuilder<T>>(partition(batches_, space.queries.slot).kept,
-                                              space.queries, Operand{}, n_, space.d);
+  builder_ =
+      std::make_shared<TreeBuilder<T>>(partition(batches_, space.queries.slot).kept, space.queries,
+                                       Operand{}, space.query_segments, n_, space.d);
 }
 
 template <class T>
@@ -28,8 +30,18 @@ Tree<T> Groups<T>::tree(const Batch& batch) const {
 }
 
 template <class T>
-Images Groups<T>::images(const Batch& batch) const {
-  return {space_.d, [&](int c) { return batch.start<int32_t>(space_.reaches)[c]; }};
+Limits<VectorBackend<T>, T> Groups<T>::limits(const Batch& batch) const {
+  const auto per_row = [&]<class E>(const Operand& operand, E) {
+    return PerRow<VectorBackend<T>, E>{batch.start<E>(operand), operand.stride != 0};
+  };
+  return {per_row(space_.query_segments, 0), per_row(space_.point_segments, 0),
+          per_row(space_.radii, T()),        per_row(space_.point_radii, T()),
+          batch.start<T>(space_.node_radii), space_.boxes};
+}
+
+template <class T>
+Images Groups<T>::images(const Batch& batch, int box) const {
+  return {space_.d, [&](int c) { return batch[space_.reaches].template as<int32_t>()[box][c]; }};
 }
 
 template <class T>
@@ -64,8 +76,11 @@ template <class T>
 void Groups<T>::for_task(int64_t task, const Visit& visit) const {
   const int64_t rows = task_rows(), per_batch = ceil_div(n_, rows);
   const int64_t first = task % per_batch * rows, end = std::min<int64_t>(first + rows, n_);
-  Group<T> group(*this, task / per_batch);
-  for (int64_t i = first; i < end; i += kLanes<T>) group.point_at(i, end), visit(group);
+  const Batch own = batch(task / per_batch);
+  for_segments(own, {int(first), int(end)}, [&](Places places, int32_t segment) {
+    Group<T> group(*this, own, limits(own).part_of(tree(own), segment, true));
+    group.for_vectors(places, [&] { visit(group); });
+  });
 }
 
 template <class T>
@@ -74,20 +89,43 @@ double Groups<T>::vectors_of_pairs() const {
 }
 
 template <class T>
-Group<T>::Group(const Groups<T>& groups, int64_t number)
-    : batch(groups.batch(number)),
-      images(groups.images(batch)),
+Group<T>::Group(const Groups<T>& groups, const Batch& own_batch, const TreePart& own_part)
+    : batch(own_batch),
+      part(own_part),
+      images(groups.images(batch, part.box)),
       groups_(groups),
       tree_(groups.tree(batch)),
+      limits_(groups.limits(batch)),
       probe_{groups.ruler_, tree_.d, {}, {}} {
+  if (tree_.m) enclose();
+}
+
+// A small segment shares its nodes with others, so their boxes would rule out few of its images.
+template <class T>
+void Group<T>::enclose() {
+  constexpr int kMostEnclosed = 512;
+  const auto [begin, end] = part.regular;
+  const int d = tree_.d;
+  std::copy_n(tree_.boxes, 2 * d, box_);
+  if (!limits_.point_segments.varies || images.count() == 1 || end - begin > kMostEnclosed) return;
+  for (int c = 0; c < d; ++c) {
+    T low = infinity<T>(), high = -low;
+    for (int64_t place = begin; place < end; ++place)
+      low = min(tree_.rows[place * d + c], low), high = max(tree_.rows[place * d + c], high);
+    box_[c] = low, box_[d + c] = high;
+  }
+}
+
+template <class T>
+void Group<T>::list_images() {
   constexpr int kMostListed = 1 << 12;
-  if (images.centre() > kMostListed || groups.n_ <= kLanes<T>) return;
+  if (!listed_.empty() || images.centre() > kMostListed) return;
   images.for_each(true, [&](int code) { listed_.push_back(image_of(code)); });
 }
 
 template <class T>
 void Group<T>::point_at(int begin, int end) {
-  first = begin, count = std::min(kLanes<T>, end - begin);
+  first = begin, count = end - begin;
   const auto order = groups_.order(batch);
   const Strided<T> rows = batch[groups_.space_.queries].template as<T>();
   for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -116,11 +154,15 @@ auto Group<T>::keys_of_strays() -> std::optional<Keys> {
 
 template <class T>
 void Group<T>::find_within(const Take& take) {
-  const T radius = *batch.start<T>(groups_.space_.radius);
-  if (!(radius >= 0)) return;
-  lower_bar(Keys{} + Candidate<T>::at(radius, 0).key, Keys{} + kNoIndex);
+  if (part.regular.begin >= part.regular.end) return;
+  V radii = splat<V>(limits_.radius_of(queries[0]));
+  for (int lane = 1; limits_.query_radii.varies && lane < kLanes<T>; ++lane)
+    radii[lane] = limits_.radius_of(queries[lane]);
+  spheres_ = {radii, limits_.point_radii.varies ? limits_.node_radii : nullptr};
+  const V widest = spheres_.of_nodes ? radii + *spheres_.of_nodes : radii;
+  lower_bar(Candidate<T>::template keys_of<Keys>(widest), Keys{} + kNoIndex);
   probe_.queries = unmoved_;
-  walk(((1u << count) - 1) & ~bits_of(probe_.has_nan()), nullptr, take);
+  walk(first_bits(count) & bits_of(radii >= 0) & ~bits_of(probe_.has_nan()), nullptr, take);
 }
 
 template <class T>
@@ -144,7 +186,7 @@ void Group<T>::walk(uint32_t lanes, const Herd<T>* herd, const Take& take) {
     const uint32_t wanted = image.code == images.centre() ? lanes : in_other_images;
     Probe<Backend, kAxes, true, kNorm> probe{probe_.ruler, kAxes ? kAxes : tree_.d, {}, {}};
     probe.move(unmoved_, [&](int c) { return image.offset[c]; });
-    if (!(~bits_of(probe.to_box(tree_.boxes) > bar_.high) & wanted)) return;
+    if (!(~bits_of(probe.to_box(box_) > bar_.high) & wanted)) return;
     bool moves_points = kAxes == 0;
     probe.for_axes([&](int c) {
       probe_.queries[c] = probe.queries[c], probe_.back[c] = probe.back[c];
@@ -170,7 +212,7 @@ void Group<T>::walk_image(uint32_t wanted, const Herd<T>* herd, const Take& take
   int found = 0;
   const int floor = meets_once && hits_.code == images.centre() ? first : 0;
   const auto flush = [&] { hits_.count = std::exchange(found, 0), hand_over(!herd, take); };
-  TreeWalk(tree, probe, bar_, herd).run(wanted, [&](int first, int end, uint32_t lanes) {
+  const auto visit = [&](int first, int end, uint32_t lanes, V high) JAXOPS_LAMBDA {
     if (end <= floor) return;
     // All are measured before any is stored, since a store's place depends on those before it.
     V states[kLeafRows];
@@ -182,7 +224,6 @@ void Group<T>::walk_image(uint32_t wanted, const Herd<T>* herd, const Take& take
       for (int i = 0; i < kLeafRows; ++i)
         states[i] = probe.to_row(rows + std::min(i, end - first - 1) * probe.d);
     }
-    const V high = bar_.high;
     JAXOPS_UNROLL
     for (int i = 0; i < kLeafRows; ++i) {
       const uint32_t near = ~bits_of(states[i] > high) & lanes;
@@ -190,13 +231,16 @@ void Group<T>::walk_image(uint32_t wanted, const Herd<T>* herd, const Take& take
       found += (near != 0) & (i < end - first);
     }
     if (found > (herd ? 0 : Hits<T>::kMost - kLeafRows)) flush();
-  });
+  };
+  const TreeWalk walk(tree, probe, bar_, herd, spheres_);
+#pragma GCC unroll 1
+  for (int turn = 0; turn < 2; ++turn) walk.run(turn ? part.with_nan : part.regular, wanted, visit);
   if (found) flush();
 }
 
 template <class T>
 auto Group<T>::image_of(int code) const -> Image {
-  const T* lattice = batch.start<T>(groups_.space_.lattice);
+  const T* lattice = groups_.lattice(batch, part.box);
   Image image{code, {}};
   probe_.for_axes([&](int c) { image.offset[c] = probe_.offset_of(images, code, lattice, c); });
   return image;
@@ -208,8 +252,12 @@ void Group<T>::hand_over(bool within, const Take& take) {
   for (int h = 0; h < hits_.count; ++h) {
     const int32_t index = tree_.order[hits_.places[h]];
     hits_.indices[h] = tree_.has(index) ? index : 0, hits_.lanes[h] &= -uint32_t{tree_.has(index)};
-    if (within && hits_.lanes[h] & ~bits_of(hits_.states[h] < low)) [[unlikely]]
+    if (spheres_.of_nodes) {
+      const V radii = spheres_.radii + limits_.point_radii[hits_.indices[h]];
+      hits_.lanes[h] &= bits_of(distances(hits_, h) <= radii);
+    } else if (within && hits_.lanes[h] & ~bits_of(hits_.states[h] < low)) [[unlikely]] {
       hits_.lanes[h] &= bits_of(distances(hits_, h) <= bit_cast<V>(bar_.key));
+    }
   }
   take(hits_);
 }

@@ -1,5 +1,5 @@
-// A vector of neighbouring queries, which walk a tree together. So a leaf is a dense block of
-// pairs.
+// A vector of neighbouring queries of one segment, which walk a tree together. So a leaf is a dense
+// block of pairs.
 #pragma once
 
 #include <bit>
@@ -8,6 +8,7 @@
 #include "cpu/pairs/shares.h"
 #include "cpu/tree/builder.h"
 #include "ops/space/cursor.h"
+#include "ops/space/limits.h"
 #include "ops/space/walk.h"
 
 namespace jaxops::cpu {
@@ -71,6 +72,18 @@ class Groups {
   };
   Order order(const Batch& batch) const;
 
+  // Calls visit(places, segment) for each run of some queries that is of one segment.
+  void for_segments(const Batch& batch, Places places, auto visit) const {
+    const auto segments = limits(batch).query_segments;
+    if (!segments.varies) return visit(places, segments[0]);
+    const Order queries = order(batch);
+    for (int begin = places.begin, end = begin; begin < places.end; begin = end) {
+      const int32_t segment = segments[queries[begin]];
+      while (++end < places.end && segments[queries[end]] == segment) continue;
+      visit(Places{begin, end}, segment);
+    }
+  }
+
   // The distances of some states, and the lanes in which those may have left the range.
   using V = Vec<T>;
   JAXOPS_INLINE V plain_distances(V states) const {
@@ -90,7 +103,11 @@ class Groups {
   int64_t batch_count() const { return volume(batches_); }
   Batch batch(int64_t number) const { return Batch{}.moved(batches_, number); }
   Tree<T> tree(const Batch& batch) const;
-  Images images(const Batch& batch) const;
+  Limits<VectorBackend<T>, T> limits(const Batch& batch) const;
+  Images images(const Batch& batch, int box) const;
+  const T* lattice(const Batch& batch, int box) const {
+    return batch[space_.lattice].template as<T>()[box];
+  }
 
  private:
   friend Group<T>;
@@ -115,8 +132,18 @@ class Group {
   using Keys = typename Backend::Keys;
   using Take = std::function<void(const Hits<T>&)>;
 
-  Group(const Groups<T>& groups, int64_t batch_number);
-  void point_at(int begin, int end);
+  Group(const Groups<T>& groups, const Batch& batch, const TreePart& part);
+
+  // Points it at each vector of some queries of its segment, and calls visit().
+  void for_vectors(Places places, auto visit) {
+    const bool are_many = places.end - places.begin > kLanes<T>;
+    if (are_many) list_images();
+    // A node of the queries' order begins at a multiple of a vector.
+    for (int begin = places.begin; begin < places.end; begin += count)
+      point_at(begin, are_many ? std::min<int64_t>(round_up(begin + 1, kLanes<T>), places.end)
+                               : places.end),
+          visit();
+  }
 
   // Gives `take` the points that may beat the bar, a leaf at a time, so that it can lower the bar.
   void find_nearest(int64_t k, const Take& take);
@@ -135,6 +162,7 @@ class Group {
   }
 
   const Batch batch;
+  const TreePart part;
   const Images images;
   int first, count;        // Its place in its batch, and the lanes that have a query.
   int queries[kLanes<T>];  // Their indices.
@@ -148,7 +176,10 @@ class Group {
     Pack<T, kMostAxes> offset;
   };
 
+  void point_at(int begin, int end);
+  void list_images();
   Image image_of(int code) const;
+  void enclose();
   template <int kAxes, bool kMovesPoints, Norm kNorm>
   void walk_image(uint32_t lanes, const Herd<T>* herd, const Take& take);
   template <int kAxes, Norm kNorm>
@@ -158,6 +189,9 @@ class Group {
 
   const Groups<T>& groups_;
   const Tree<T> tree_;
+  const Limits<Backend, T> limits_;
+  T box_[2 * kMostAxes];  // Around its part of the tree.
+  Spheres<V> spheres_{};
   Pack<V, kMostAxes> unmoved_{};
   Probe<Backend> probe_;
   std::vector<Image> listed_;  // All of them, the unshifted one first, unless they are very many.

@@ -10,8 +10,8 @@ namespace jaxops::cpu {
 // A label is a point's index above the number of its image.
 class SearchResults {
  public:
-  SearchResults(const SearchProblem& problem, const Batch& batch, const Images& images)
-      : numbers(images, batch.start<int32_t>(problem.space.basis), problem.d),
+  SearchResults(const SearchProblem& problem, const Batch& batch, const Images& images, int box)
+      : numbers(images, batch[problem.space.basis].as<int32_t>()[box], problem.d),
         query_wraps(batch.start<uint32_t>(problem.query_wraps)),
         point_wraps(batch.start<uint32_t>(problem.point_wraps)),
         indices(batch[problem.indices].first),

@@ -13,7 +13,9 @@ class Searcher {
 
  public:
   Searcher(const SearchProblem& problem, Group<T>& group)
-      : problem_(problem), group_(group), results_(problem, group.batch, group.images) {
+      : problem_(problem),
+        group_(group),
+        results_(problem, group.batch, group.images, group.part.box) {
     for (int lane = 0; lane < kLanes<T>; ++lane)
       own_[lane] = results_.excluded(group.queries[lane]);
   }

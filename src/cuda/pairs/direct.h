@@ -65,7 +65,8 @@ struct DirectTile {
     const auto [index, part] = parts.count.divide(block_index());
     if (wanted && !load(wanted + index)) return;
     Tiling::Tile place = tiling[index];
-    const int64_t begin = place.corner.j;
+    const Span columns = columns_of(place);
+    const int64_t begin = place.corner.j = columns.begin;
     [[maybe_unused]] T limit = quiet_nan<T>();
     JAXOPS_NO_UNROLL
     do {
@@ -81,7 +82,19 @@ struct DirectTile {
                                       place, place.corner.j == begin, shared.values, limit);
       }
       place.corner.j += kSide;
-    } while (place.corner.j < min_of(begin + tiling.width(), pairs.m));
+    } while (place.corner.j < columns.end);
+  }
+
+ private:
+  // A block takes at least one tile, which is what clears its lists.
+  JAXOPS_DEVICE Span columns_of(Tiling::Tile place) const {
+    const Span all{place.corner.j, min_of(place.corner.j + tiling.width(), pairs.m)};
+    if (!selects() || !lists.spans) return all;
+    const Span met = lists.span(pairs.batches.locate(place.batch), place.corner.i,
+                                min_of(place.corner.i + kSide, pairs.n) - 1);
+    const int64_t first = met.begin / kSide * kSide;
+    return {first > all.begin && first < all.end ? first : all.begin,
+            first < all.end ? min_of(all.end, met.end) : 0};
   }
 };
 

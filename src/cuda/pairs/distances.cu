@@ -38,7 +38,8 @@ void run(const PairedProblem& problem, const Device& device, Scratch) {
 void run(const NeighbourProblem& problem, const Device& device, Scratch scratch) {
   visit_formula(problem, [&]<class Metric>(const Distance<Metric>& distance, auto) {
     if constexpr (kExpands<Metric>) {
-      if (launch_tensor_neighbours(distance.metric, problem, device, scratch)) return;
+      if (!problem.spans && launch_tensor_neighbours(distance.metric, problem, device, scratch))
+        return;
     }
     run_direct_neighbours(distance, problem, device, scratch);
   });

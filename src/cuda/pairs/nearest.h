@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/pairs/pairs.h"
+#include "cuda/pairs/spans.h"
 #include "cuda/pairs/warp_list.h"
 
 namespace jaxops::cuda {
@@ -9,9 +10,12 @@ namespace jaxops::cuda {
 // If too few blocks would run, the points are cut into parts that each have their own lists. The
 // first part's are the result, and the others' are in scratch until `join` merges them into those.
 struct NearestLists {
+  enum { kPresent = kOwnRoles, kExcluded };
+
   Buffer distances, indices, spare_distances, spare_indices;
   const uint8_t* present = nullptr;
   Operand excluded;
+  Spans spans;
   int64_t k = 0, m = 0, queries = 0, parts = 1;
 
   NearestLists() = default;
@@ -20,6 +24,7 @@ struct NearestLists {
         indices(problem.indices),
         present(static_cast<const uint8_t*>(problem.present.first.data)),
         excluded(problem.excluded),
+        spans{problem.spans},
         k(problem.k),
         m(problem.m),
         queries(problem.result_size / problem.k) {}
@@ -28,6 +33,10 @@ struct NearestLists {
   // a multiple of `step`.
   int64_t cut(int step, int64_t blocks, int64_t wanted, Scratch& scratch);
   void join(const Device& device) const;
+
+  JAXOPS_DEVICE Span span(const Pairs::Offsets& at, int64_t first, int64_t last) const {
+    return spans.of(at[kExcluded], first, last, m);
+  }
 
   // Queries are counted through all batches.
   template <class T>
@@ -44,15 +53,13 @@ inline Pairs pairs_of(const NeighbourProblem& problem) {
 
 // The points that one batch's queries may find.
 struct Eligible {
-  enum { kPresent = kOwnRoles, kExcluded };
-
   const uint8_t* present;
   Buffer excluded;
   int64_t step, m;
 
   JAXOPS_DEVICE Eligible(const NearestLists& lists, const Pairs::Offsets& at)
-      : present(lists.present + at[kPresent]),
-        excluded(lists.excluded.first + at[kExcluded]),
+      : present(lists.present + at[lists.kPresent]),
+        excluded(lists.excluded.first + at[lists.kExcluded]),
         step(lists.excluded.stride),
         m(lists.m) {}
 
@@ -67,7 +74,8 @@ JAXOPS_COLD T select_nearest(const Pairs& pairs, const NearestLists& lists, int6
                              Tiling::Tile tile, bool is_first,
                              const typename Shape::template Values<T>& values, T own_limit) {
   constexpr int kRounds = Shape::kSide / kWarp;
-  const Eligible eligible(lists, pairs.batches.locate(tile.batch));
+  const Pairs::Offsets at = pairs.batches.locate(tile.batch);
+  const Eligible eligible(lists, at);
   const int lane = lane_index();
   const int64_t first_row = tile.corner.i + Shape::warp_row(), first_column = tile.corner.j + lane;
   const int rows = min_of(pairs.n - first_row, Shape::kWarpRows);
@@ -89,10 +97,12 @@ JAXOPS_COLD T select_nearest(const Pairs& pairs, const NearestLists& lists, int6
     const Nearest<T> list = lists.list<T>(part, tile.batch * pairs.n + first_row + r);
     if (is_first) list.clear();
     const int64_t left_out = eligible.left_out_by(first_row + r);
+    const Span span = lists.span(at, first_row + r, first_row + r);
     JAXOPS_NO_UNROLL
     for (int e = 0; e < kRounds; ++e) {
       const int64_t j = first_column + e * kWarp;
-      const bool offered = (present >> e & 1) && j != left_out && !(value(e) > limit);
+      const bool offered = (present >> e & 1) && j != left_out && j >= span.begin && j < span.end &&
+                           !(value(e) > limit);
       if (ballot(offered))
         limit = list.offer(offered ? Candidate<T>::at(value(e), j) : Candidate<T>{});
     }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/pairs/chunking.h"
+#include "cuda/pairs/spans.h"
 #include "ops/reducers/logsumexp.h"
 
 namespace jaxops::cuda {
@@ -33,6 +34,26 @@ struct RunningSums : LogSum<T, Exponential> {
   }
 };
 
+// The points that a query may meet, for the kernels that take spans and several exclusions.
+struct Admitted {
+  int64_t begin, end;
+  Buffer left_out;
+  int64_t columns;
+
+  // A bit for each of the points from `first` on, for a run of them.
+  JAXOPS_DEVICE uint32_t run_from(int64_t first) const {
+    uint32_t bits = 0;
+    JAXOPS_UNROLL
+    for (int e = 0; e < kRun; ++e) bits |= (first + e >= begin && first + e < end) << e;
+    JAXOPS_NO_UNROLL
+    for (int64_t c = 0; c < columns; ++c) {
+      const uint64_t place = uint64_t(load_index(left_out, c)) - first;
+      bits &= place < kRun ? ~(1u << place) : ~0u;
+    }
+    return bits;
+  }
+};
+
 // What the gradient knows of a query. A silent one has no cotangent or no points.
 template <class T>
 struct Query {
@@ -49,6 +70,8 @@ struct KernelSum : Chunking {
   enum Own { kScales = kOwnRoles, kLogWeights, kExcluded, kValues, kTotals, kMeans };
 
   Operand own[kRoles - kOwnRoles];
+  Spans spans;
+  int64_t exclusions;
   Reduction reduction;
   Profile<T> profile;
   int64_t channels;
@@ -103,6 +126,22 @@ struct KernelSum : Chunking {
   JAXOPS_DEVICE int64_t left_out_by(const Pairs::Offsets& at, int64_t i) const {
     const Operand& excluded = operand(kExcluded);
     return has(kExcluded) ? load_index(excluded.first, at[kExcluded] + i * excluded.stride) : -1;
+  }
+  JAXOPS_DEVICE Admitted admitted(const Pairs::Offsets& at, int64_t i) const {
+    const Operand& excluded = operand(kExcluded);
+    const int64_t origin = at[kExcluded];
+    const Span span = spans.of(origin, i, i, owns_points ? own_count : other_count);
+    return {span.begin, span.end, excluded.first + (origin + i * excluded.stride),
+            has(kExcluded) ? exclusions : 0};
+  }
+  // The chunks in a part that some own rows can meet.
+  JAXOPS_DEVICE Span chunks_of(int64_t part, int64_t batch, int64_t first, int64_t last) const {
+    if (!spans || summed != 1) return {begin(part), begin(part + 1)};
+    const int64_t origin = pairs.batches.locate(batch)[kExcluded];
+    const Span rows = owns_points ? spans.meeting(origin, first, last, other_count)
+                                  : spans.of(origin, first, last, other_count);
+    const int64_t low = rows.begin / depth, count = ceil_div(rows.end, depth) - low;
+    return {low + count * part / parts.value(), low + count * (part + 1) / parts.value()};
   }
   JAXOPS_DEVICE T log_weight(const Pairs::Offsets& at, int64_t j) const {
     return load(row(kLogWeights, at, j));
@@ -168,6 +207,8 @@ struct KernelSum : Chunking {
 
   KernelSum(const KernelProblem& problem, int64_t width, const Pairs::Operands& operands)
       : Chunking(problem, Pairs(problem, operands)),
+        spans{problem.spans},
+        exclusions(problem.excluded.columns),
         reduction(problem.reduction),
         profile(problem.profile.as<T>()),
         channels(problem.channels),

@@ -322,6 +322,7 @@ auto* launcher_for(const KernelSum<float>& sum) {
 bool launch_short_sums(KernelSum<float>& sum, const KernelProblem& problem, const Device& device,
                        Scratch scratch) {
   if (problem.d > kFeatures || problem.channels > kRun) return false;
+  if (problem.spans || problem.excluded.columns > 1) return false;
   bool launched = false;
   visit_distance<float>(problem.metric, [&]<class Metric>(const Metric& metric) {
     if constexpr (kInKernelSums<Metric> && !TakesWeights<Metric>) {

@@ -27,8 +27,10 @@ struct SumTiles {
   template <class Take>
   JAXOPS_DEVICE bool for_chunks(Block block, Shared& shared, Take take) const {
     const bool active = block.row + Shape::warp_row() < sum.own_count;
+    const int64_t last_row = min_of(block.row + Shape::kSide, sum.own_count) - 1;
+    const Span chunks = sum.chunks_of(block.part, block.batch, block.row, last_row);
     JAXOPS_NO_UNROLL
-    for (int64_t c = sum.begin(block.part); c < sum.begin(block.part + 1); ++c) {
+    for (int64_t c = chunks.begin; c < chunks.end; ++c) {
       const Chunking::Place chunk = sum.place(block.batch, c);
       Tile<Distance<Metric>, Shape>(distance, sum.pairs, {chunk.batch, {block.row, chunk.first}}, 0,
                                     sum.pairs.d, shared)
@@ -83,11 +85,12 @@ struct SumTile {
       Square<T> weights;
       JAXOPS_UNROLL
       for (int r = 0; r < kRun; ++r) {
-        const int64_t i = tiles.own_row(block, r), left_out = sum.left_out_by(at, i);
+        const int64_t i = tiles.own_row(block, r);
+        const uint32_t admitted = sum.admitted(at, i).run_from(tiles.other_row(chunk, 0));
         Run<T> counted;
         JAXOPS_UNROLL
         for (int c = 0; c < kRun; ++c)
-          counted[c] = tiles.other_row(chunk, c) == left_out ? -infinity<T>() : log_weights[c];
+          counted[c] = admitted >> c & 1 ? log_weights[c] : -infinity<T>();
         weights[r] = weigh(sum.scale(at, i), counted, distances[r], sums[r]);
       }
       if (!sum.has(sum.kValues)) return;
@@ -224,8 +227,10 @@ struct SumGradientTile {
 
     Query<T> queries[kRun];
     Run<T> log_weights;
+    uint32_t admitted = 0;  // A run of bits for each query.
     JAXOPS_UNROLL
     for (int e = 0; e < kRun; ++e) {
+      admitted |= sum.admitted(at, query(e)).run_from(point(0)) << e * kRun;
       queries[e] = sum.query(at, query(e));
       log_weights[e] = sum.log_weight(at, point(e));
       if (!asked[e] || (turned && !tiles.has_other(chunk, e))) queries[e].silence();
@@ -234,8 +239,8 @@ struct SumGradientTile {
     Square<T> g = transposed_if(turned, distances);
     Run<T> of_queries{}, of_points{};
     Shape::each([&](int q, int p) {
-      const Slopes<T> slopes =
-          sum.slopes(queries[q], point(p), log_weights[p], g[q][p], gains[q][p]);
+      const T log_weight = admitted >> (q * kRun + p) & 1 ? log_weights[p] : -infinity<T>();
+      const Slopes<T> slopes = sum.slopes(queries[q], point(p), log_weight, g[q][p], gains[q][p]);
       g[q][p] = for_values ? slopes.values : slopes.distance;
       of_queries[q] += slopes.scale, of_points[p] += slopes.log_weight;
     });

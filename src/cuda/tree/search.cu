@@ -60,15 +60,25 @@ template <class T>
 struct TreeSearch {
   using Shared = NoShared;
   static constexpr int kThreads = 128, kResident = 2;
-  enum { kExcluded = SpaceArrays<T>::kCount, kQueryWraps, kPointWraps, kBasis, kOffsets, kArrays };
+  enum {
+    kExcluded = SpaceArrays<T>::kCount,
+    kOmitted,
+    kQueryWraps,
+    kPointWraps,
+    kBasis,
+    kOffsets,
+    kArrays
+  };
 
   SpaceArrays<T> space;
   Search search;
   bool half;
   int64_t k, threads;
   Divisor queries;
-  Operand excluded;
+  Operand excluded, omitted;
+  int64_t omissions;
   const int32_t *query_wraps, *point_wraps, *basis;
+  int64_t basis_stride;
   T* distances;
   Buffer offsets, indices, counts, sources;
   int32_t* shifts;
@@ -80,12 +90,14 @@ struct TreeSearch {
     if (thread >= threads) return;
     const auto [batch, place] = queries.divide(thread);
     const auto at = batches.locate(batch);
-    Walker<T> walker(space, at, Walker<T>::query_at(space, at, place));
+    const bool pairs = search == Search::kPairs, nearest = search == Search::kNearest;
+    Walker<T> walker(space, at, Walker<T>::query_at(space, at, place), nearest);
     const int d = space.tree.d, columns = shift_columns;
     const int64_t row = batch * space.n + walker.query;
     const int64_t own = load_index(excluded.first, at[kExcluded] + walker.query * excluded.stride);
+    const int32_t* const omits = static_cast<const int32_t*>(omitted.first.data) + at[kOmitted] +
+                                 walker.query * omitted.stride;
 
-    const bool pairs = search == Search::kPairs, nearest = search == Search::kNearest;
     const int64_t offset = pairs ? load_index(offsets, at[kOffsets] + walker.query) : 0;
     const int64_t end = pairs ? min_of(load_index(offsets, at[kOffsets] + walker.query + 1), k) : k;
     if (pairs && (offset < 0 || offset >= end)) return;
@@ -97,7 +109,9 @@ struct TreeSearch {
     const auto search_image = [&](int code) {
       const auto of_image = [&](int c) -> uint32_t {
         if (code == walker.images.centre()) return 0;
-        const auto weight = [&](int a) { return load(basis + at[kBasis] + a * d + c); };
+        const auto weight = [&](int a) {
+          return load(basis + at[kBasis] + (walker.box() * basis_stride) + a * d + c);
+        };
         return basis ? walker.images.combined(code, d, weight) : walker.images.shift(code, c);
       };
       walker.find(code, nearest, [&](Candidate<T> found) {
@@ -106,6 +120,12 @@ struct TreeSearch {
                  load(point_wraps + at[kPointWraps] + found.index * d + c);
         };
         if (half && found.index < own) return;
+        JAXOPS_NO_UNROLL
+        for (int64_t e = 0; e < omissions; ++e) {
+          if (load(omits + 2 * e) == found.index &&
+              load(omits + 2 * e + 1) == walker.images.number(code))
+            return;
+        }
         if (found.index == own) {
           int lead = 0;
           JAXOPS_UNROLL
@@ -163,15 +183,28 @@ void run(const SearchProblem& problem, const Device& device, Scratch) {
   visit_compute_type(problem.compute, [&]<class T>(T) {
     using Kernel = TreeSearch<T>;
     const std::vector<int> slots = SpaceArrays<T>::slots(
-        problem.space, {problem.excluded, problem.query_wraps, problem.point_wraps,
+        problem.space, {problem.excluded, problem.omitted, problem.query_wraps, problem.point_wraps,
                         problem.space.basis, problem.offsets});
     launch(device, ceil_div(threads, Kernel::kThreads),
-           Kernel{SpaceArrays<T>::of(problem, problem.space, problem.norm), problem.search,
-                  problem.half, problem.k, threads, problem.n, problem.excluded,
-                  wholes(problem.query_wraps), wholes(problem.point_wraps),
-                  wholes(problem.space.basis), static_cast<T*>(problem.distances.first.data),
-                  problem.offsets.first, problem.indices.first, problem.counts.first,
-                  problem.sources.first, wholes(problem.shifts),
+           Kernel{SpaceArrays<T>::of(problem, problem.space, problem.norm),
+                  problem.search,
+                  problem.half,
+                  problem.k,
+                  threads,
+                  problem.n,
+                  problem.excluded,
+                  problem.omitted,
+                  problem.omissions,
+                  wholes(problem.query_wraps),
+                  wholes(problem.point_wraps),
+                  wholes(problem.space.basis),
+                  problem.space.basis.stride,
+                  static_cast<T*>(problem.distances.first.data),
+                  problem.offsets.first,
+                  problem.indices.first,
+                  problem.counts.first,
+                  problem.sources.first,
+                  wholes(problem.shifts),
                   problem.point_wraps ? int(problem.d) : 0,
                   Walk<Kernel::kArrays>(problem.batches, slots)});
   });

@@ -3,6 +3,7 @@
 
 #include "cuda/elements.h"
 #include "cuda/walk.h"
+#include "ops/space/limits.h"
 #include "ops/space/walk.h"
 
 #ifndef JAXOPS_KERNELS_ONLY
@@ -35,13 +36,36 @@ struct ThreadBackend {
 // A Space, as a kernel's argument. Its arrays have the first of a Walk's offsets, in this order.
 template <class T>
 struct SpaceArrays {
-  enum { kQueries, kRadius, kLattice, kReaches, kRows, kOrder, kBoxes, kFirsts, kCount };
+  enum {
+    kQueries,
+    kRadii,
+    kLattice,
+    kReaches,
+    kRows,
+    kOrder,
+    kBoxes,
+    kFirsts,
+    kQuerySegments,
+    kPointSegments,
+    kPointRadii,
+    kNodeRadii,
+    kCount
+  };
 
-  const T *queries, *radius, *lattice;
+  const T *queries, *lattice;
   const int32_t* reaches;
   Tree<T> tree;
+  Limits<ThreadBackend<T>, T> limits;
   Ruler<T> ruler;
   int n;
+
+  JAXOPS_DEVICE Limits<ThreadBackend<T>, T> limits_at(const auto& at) const {
+    auto own = limits;
+    own.query_segments.values += at[kQuerySegments], own.query_radii.values += at[kRadii];
+    own.point_segments.values += at[kPointSegments], own.point_radii.values += at[kPointRadii];
+    own.node_radii += at[kNodeRadii];
+    return own;
+  }
 
 #ifndef JAXOPS_KERNELS_ONLY
   static SpaceArrays of(const PairProblem& problem, const Space& space, Norm norm) {
@@ -55,11 +79,16 @@ struct SpaceArrays {
     });
     const TreeArrays& tree = space.tree;
     return {reals(space.queries),
-            reals(space.radius),
             reals(space.lattice),
             wholes(space.reaches),
             {reals(tree.rows), wholes(tree.order), reals(tree.boxes), wholes(tree.firsts),
              int(problem.m), space.d},
+            {{wholes(space.query_segments), space.query_segments.stride != 0},
+             {wholes(space.point_segments), space.point_segments.stride != 0},
+             {reals(space.radii), space.radii.stride != 0},
+             {reals(space.point_radii), space.point_radii.stride != 0},
+             reals(space.node_radii),
+             space.boxes},
             {norm, least_state},
             int(problem.n)};
   }
@@ -67,8 +96,10 @@ struct SpaceArrays {
   static std::vector<int> slots(const Space& space, std::initializer_list<Operand> others) {
     std::vector<int> slots;
     const TreeArrays& tree = space.tree;
-    for (const Operand& array : {space.queries, space.radius, space.lattice, space.reaches,
-                                 tree.rows, tree.order, tree.boxes, tree.firsts})
+    for (const Operand& array :
+         {space.queries, space.radii, space.lattice, space.reaches, tree.rows, tree.order,
+          tree.boxes, tree.firsts, space.query_segments, space.point_segments, space.point_radii,
+          space.node_radii})
       slots.push_back(array.slot);
     for (const Operand& array : others) slots.push_back(array.slot);
     return slots;
@@ -89,22 +120,26 @@ class Walker {
     return space.n == tree.m ? tree.unmasked(load(tree.order + at[Arrays::kOrder] + place)) : place;
   }
 
-  JAXOPS_DEVICE Walker(const Arrays& space, const auto& at, int query)
+  JAXOPS_DEVICE Walker(const Arrays& space, const auto& at, int query, bool nearest = false)
       : tree_{space.tree.rows + at[Arrays::kRows],
               space.tree.order + at[Arrays::kOrder],
               space.tree.boxes + at[Arrays::kBoxes],
               space.tree.firsts + at[Arrays::kFirsts],
               space.tree.m,
               space.tree.d},
-        lattice_(space.lattice + at[Arrays::kLattice]),
+        limits_(space.limits_at(at)),
+        part_(limits_.part_of(tree_, limits_.query_segments[query], nearest)),
+        lattice_(space.lattice + at[Arrays::kLattice] + box() * tree_.d * tree_.d),
         probe_{space.ruler, tree_.d, {}, {}},
         query(query),
-        radius(load(space.radius + at[Arrays::kRadius])),
-        images(tree_.d, [&](int c) { return load(space.reaches + at[Arrays::kReaches] + c); }) {
+        images(tree_.d, [&](int c) {
+          return load(space.reaches + at[Arrays::kReaches] + box() * tree_.d + c);
+        }) {
     const T* row = space.queries + at[Arrays::kQueries] + int64_t{query} * tree_.d;
     probe_.for_axes([&](int c) { unmoved_[c] = load(row + c); });
   }
 
+  JAXOPS_DEVICE int64_t box() const { return part_.box; }
   JAXOPS_DEVICE void lower_bar(Candidate<T> to) { bar_.set(probe_.ruler, to.key, to.index); }
 
   // Calls take(candidate) for each point of an image that may beat the bar. For a bar at the
@@ -114,23 +149,34 @@ class Walker {
     probe_.move(unmoved_, [&](int c) { return probe_.offset_of(images, code, lattice_, c); });
     const bool is_stray = Bounds<Backend, Probe<Backend>>{probe_}.is_stray();
     if (nearer_first && is_stray && code != images.centre()) return;
-    TreeWalk(tree_, probe_, bar_, nearer_first ? &alone : nullptr)
-        .run(1, [&](int first, int end, uint32_t) {
-          JAXOPS_NO_UNROLL
-          for (int place = first; place < end; ++place) {
-            const T* row = tree_.rows + int64_t{place} * tree_.d;
-            const T state = probe_.to_row(row);
-            if (state > bar_.high) continue;
-            const int32_t index = load(tree_.order + place);
-            const Candidate<T> found = Candidate<T>::at(distance(row, state), index);
-            if (tree_.has(index) && found.key <= bar_.key) take(found);
-          }
-        });
+    const auto visit = [&](int first, int end, uint32_t, T high) {
+      JAXOPS_NO_UNROLL
+      for (int place = first; place < end; ++place) {
+        const T* row = tree_.rows + int64_t{place} * tree_.d;
+        const T state = probe_.to_row(row);
+        if (state > high) continue;
+        const int32_t index = load(tree_.order + place);
+        const T length = distance(row, state);
+        const Candidate<T> found = Candidate<T>::at(length, index);
+        if (!tree_.has(index) || found.key > bar_.key) continue;
+        if (!spheres_.of_nodes || length <= spheres_.radii + limits_.point_radii[index])
+          take(found);
+      }
+    };
+    const TreeWalk walk(tree_, probe_, bar_, nearer_first ? &alone : nullptr, spheres_);
+    JAXOPS_NO_UNROLL
+    for (int turn = 0; turn <= nearer_first; ++turn)
+      walk.run(turn ? part_.with_nan : part_.regular, 1, visit);
   }
 
   // Returns whether anything can be within it.
   JAXOPS_DEVICE bool aim_at_radius() {
-    return lower_bar(Candidate<T>::at(radius, kNoIndex)), radius >= 0;
+    if (part_.regular.begin >= part_.regular.end) return false;
+    const T radius = limits_.radius_of(query);
+    spheres_ = {radius, limits_.point_radii.varies ? limits_.node_radii : nullptr};
+    lower_bar(
+        Candidate<T>::at(spheres_.of_nodes ? radius + load(spheres_.of_nodes) : radius, kNoIndex));
+    return radius >= 0;
   }
 
  private:
@@ -151,14 +197,16 @@ class Walker {
   }
 
   const Tree<T> tree_;
+  const Limits<Backend, T> limits_;
+  const TreePart part_;
   const T* const lattice_;
+  Spheres<T> spheres_{};
   Pack<T, kMostAxes> unmoved_{};
   Probe<Backend> probe_;
   Bar<Backend> bar_;
 
  public:
   const int query;
-  const T radius;
   const Images images;
 };
 

@@ -33,6 +33,13 @@ class Images {
     const int above = c ? code & ((1 << places_[c - 1]) - 1) : code;
     return (above >> places_[c]) - reaches_[c];
   }
+  // Its place in ascending order, counted from the centre's.
+  JAXOPS_INLINE int number(int code) const {
+    int number = 0;
+    JAXOPS_UNROLL
+    for (int c = 0; c < kMostAxes; ++c) number = number * (2 * reaches_[c] + 1) + shift(code, c);
+    return number;
+  }
   // The sum of the shift along each of d vectors a times weight(a). It may wrap around.
   JAXOPS_INLINE uint32_t combined(int code, int d, auto weight) const {
     uint32_t sum = 0;

@@ -45,12 +45,20 @@ struct Bar {
   Keys key, index;  // As of a Candidate.
   V low, high;      // A state below the one beats it for sure, and none above the other does.
 
+  static constexpr T kSlack = 32 * Format<T>::kEpsilon;
+
+  static JAXOPS_INLINE V state_at(const Ruler<T>& ruler, V distance) {
+    return ruler.norm == Norm::kEuclidean ? distance * distance : distance;
+  }
+  static JAXOPS_INLINE V high_at(const Ruler<T>& ruler, V distance) {
+    return max(state_at(ruler, distance) * (1 + kSlack), splat<V>(2 * ruler.least_state));
+  }
+
   JAXOPS_INLINE void set(const Ruler<T>& ruler, Keys new_key, Keys new_index) {
-    constexpr T kSlack = 32 * Format<T>::kEpsilon;
     key = new_key, index = new_index;
     const V distance = key < Candidate<T>::kNan ? bit_cast<V>(key) : infinity<V>();
-    const V state = ruler.norm == Norm::kEuclidean ? distance * distance : distance;
-    high = max(state * (1 + kSlack), splat<V>(2 * ruler.least_state));
+    const V state = state_at(ruler, distance);
+    high = high_at(ruler, distance);
     const auto is_sure = (state >= 2 * ruler.least_state) & is_finite(high);
     low = is_sure ? state * (1 - kSlack) : is_finite(distance) ? V{} : distance;
   }

@@ -2,8 +2,10 @@
 // Lenstra, Lenstra and Lovász. jaxops15/_pairs/tree/reduction.py explains the constants.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <utility>
 
 #include "ops/space/tree.h"
@@ -13,10 +15,12 @@ namespace jaxops {
 template <class T>
 class BasisReduction {
  public:
-  // `given` is (d, d). Bit c of `periodic` says whether its row c is a lattice vector.
+  // `given` is (d, d). Bit c of `periodic` says whether its row c is a lattice vector, unless that
+  // is zero.
   BasisReduction(const T* given, int d, int64_t periodic) : given_(given), d_(d) {
     for (int c = 0; c < d; ++c) {
-      if (periodic >> c & 1) places_[count_++] = c;
+      const bool is_zero = std::all_of(given + c * d, given + (c + 1) * d, std::logical_not());
+      if (periodic >> c & 1 && !is_zero) places_[count_++] = c;
       rows_[c].basis[c] = rows_[c].inverse[c] = 1;
       for (int a = 0; a < d; ++a) {
         rows_[c].vector[a] = given[c * d + a];

@@ -13,9 +13,16 @@ namespace jaxops {
 inline constexpr int kLeafRows = 8, kMostAxes = 8;
 inline constexpr int32_t kNoIndex = 0x7fffffff;
 
+// A run of places. A place is a row's number in the order in which a search has its side.
+struct Places {
+  int32_t begin, end;
+};
+
 template <class T>
 struct Tree {
-  const T* rows;         // (m, d). Those with NaN come last, and after them the masked ones.
+  // (m, d). Those with NaN come last, and after them the masked ones. With segments, the rows of
+  // the first two kinds are each sorted by segment.
+  const T* rows;
   const int32_t* order;  // (m): each row's index, or its complement if the row is masked.
   // (entries, 2, d): the least and the greatest coordinates of the rows without NaN. With no such
   // row, they are inf and -inf.

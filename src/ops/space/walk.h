@@ -14,6 +14,13 @@ struct Herd {
   int least_leaves;  // A smaller node is not worth parting for.
 };
 
+// Points that have radii of their own, which add to those of the lanes.
+template <class V>
+struct Spheres {
+  V radii;                      // Of the lanes.
+  const ScalarOf<V>* of_nodes;  // The greatest in each. Null if the points have none.
+};
+
 template <class Backend, class Probe>
 class TreeWalk {
   using V = typename Backend::V;
@@ -23,16 +30,22 @@ class TreeWalk {
  public:
   // The bar may fall while it goes. With a herd, the nearer child comes first.
   JAXOPS_INLINE TreeWalk(const Tree<T>& tree, const Probe& probe, const Bar<Backend>& bar,
-                         const Herd<T>* herd)
+                         const Herd<T>* herd, const Spheres<V>& spheres)
       : tree_(tree),
         probe_(probe),
         bar_(bar),
         herd_(herd),
+        spheres_(spheres),
         strays_(Backend::bits(bounds().is_stray())) {}
 
-  // Calls visit(first row, end row, lanes). No lane meets a leaf twice.
-  JAXOPS_INLINE void run(uint32_t lanes, auto visit) const {
-    if (tree_.m == 0) return;
+  // Calls visit(first row, end row, lanes, high) for the leaves among some places. No state above
+  // `high` is of use there. No lane meets a leaf twice.
+  JAXOPS_INLINE void run(Places places, uint32_t lanes, auto visit) const {
+    if (places.begin >= places.end) return;
+    const Places leaves{places.begin / kLeafRows, (places.end - 1) / kLeafRows + 1};
+    const auto make = [&](int entry, int begin, int end, uint32_t among) {
+      return measured(narrowed(Node{V{}, entry, begin, end, among}, leaves));
+    };
     Node stack[kMostDepth * (sizeof(V) == sizeof(T) ? 1 : 2)];
     int depth = 0;
     for (Node node = make(0, 0, ceil_div(tree_.m, kLeafRows), lanes);;) {
@@ -59,7 +72,8 @@ class TreeWalk {
       }
       if (node.lanes) {
         const int first = node.begin * kLeafRows;
-        visit(first, first + min(kLeafRows, tree_.m - first), node.lanes);
+        visit(max(first, places.begin), first + min(kLeafRows, places.end - first), node.lanes,
+              spheres_.of_nodes ? high_in(node) : bar_.high);
       }
       if (depth == 0) return;
       node = stack[--depth];
@@ -82,8 +96,26 @@ class TreeWalk {
   JAXOPS_INLINE int32_t first_of(const Node& node) const {
     return Backend::read(tree_.firsts + node.entry);
   }
-  JAXOPS_INLINE Node make(int entry, int begin, int end, uint32_t lanes) const {
-    return {probe_.to_box(box_of(entry)), entry, begin, end, lanes};
+
+  // The lowest node that has all of this one's share of the leaves.
+  static JAXOPS_INLINE Node narrowed(Node node, Places leaves) {
+    while ((node.begin < leaves.begin || node.end > leaves.end) && node.end - node.begin > 1) {
+      const int split = split_of(node.begin, node.end);
+      if (split > leaves.begin && split < leaves.end) break;
+      const bool is_second = split <= leaves.begin;
+      node.entry = 2 * split + is_second;
+      is_second ? node.begin = split : node.end = split;
+    }
+    return node;
+  }
+  JAXOPS_INLINE Node measured(Node node) const {
+    node.state = probe_.to_box(box_of(node.entry));
+    if (spheres_.of_nodes) node.lanes &= ~Backend::bits(node.state > high_in(node));
+    return node;
+  }
+  JAXOPS_INLINE V high_in(const Node& node) const {
+    return bar_.high_at(probe_.ruler,
+                        spheres_.radii + Backend::read(spheres_.of_nodes + node.entry));
   }
 
   struct Votes {
@@ -148,6 +180,7 @@ class TreeWalk {
   const Probe& probe_;
   const Bar<Backend>& bar_;
   const Herd<T>* const herd_;
+  const Spheres<V>& spheres_;
   const uint32_t strays_;
 };
 

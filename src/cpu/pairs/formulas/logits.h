@@ -38,23 +38,21 @@ class Logits {
         profile_(problem_.profile.template as<T>()),
         x_(problem_.x, packs * problem_.d, width_),
         scales_(problem_.scales, 1, width_),
-        left_out_({}, 1, width_),
         y_(problem_.y, packs * problem_.d, width_),
         log_weights_(problem_.log_weights, 1, width_),
         values_(problem_.values, packs * problem_.channels, width_),
-        places_({}, 1, width_),
-        chunks_(problem_, work.constants, share, work.shares.most_chunk_rows(), work.expansion) {
-    for (int i = 0; i < kMostRows; ++i) numbers_[1][i] = i;
-    places_.point_at({{numbers_[1], kDTypeOf<T>}, 1}, width_);
-  }
+        chunks_(problem_, work.constants, share, work.shares.most_chunk_rows(), work.expansion),
+        holes_(width_) {}
 
   // The pairs of a chunk and a vector of own rows.
   template <class OfQuery, class OfPoint>
   struct Lanes {
     const T* distances;
     int stride;
-    OfQuery scale, left_out;
-    OfPoint log_weight, place;
+    const T* holes;
+    int hole_stride;
+    OfQuery scale;
+    OfPoint log_weight;
     Profile<T> profile;
     bool is_plain;
 
@@ -62,20 +60,20 @@ class Logits {
     // It may be NaN for a point that is absent.
     JAXOPS_INLINE V plain_logit(int j) const { return fma(-scale(j), distance(j), log_weight(j)); }
     JAXOPS_INLINE V logit(int j) const {
-      const V counted = left_out(j) == place(j) ? -infinity<V>() : log_weight(j);
+      const V counted = load(holes + j * hole_stride) != 0 ? -infinity<V>() : log_weight(j);
       return jaxops::logit(counted, scale(j), distance(j));
     }
     JAXOPS_INLINE V height(int j) const { return profile.height(scale(j) * distance(j)); }
   };
 
   JAXOPS_INLINE auto at(int lane) const {
-    return Lanes<decltype(scales_.column(0)), decltype(places_.column(0))>{
+    return Lanes<decltype(scales_.column(0)), decltype(log_weights_.column(0))>{
         distances_ + lane,
         width_,
+        holes_.data() + lane,
+        leaves_out_ ? width_ : 0,
         scales_.column(lane),
-        left_out_.column(lane),
         log_weights_.column(lane),
-        places_.column(lane),
         profile_,
         profile_.is_flat() && !leaves_out_};
   }
@@ -120,8 +118,8 @@ class Logits {
   const Share& share_;
   const int width_;
   const Profile<T> profile_;
-  Field<T, kOwnsX> x_, scales_, left_out_;
-  Field<T, !kOwnsX> y_, log_weights_, values_, places_;
+  Field<T, kOwnsX> x_, scales_;
+  Field<T, !kOwnsX> y_, log_weights_, values_;
   const T* distances_ = nullptr;
 
  private:
@@ -148,31 +146,37 @@ class Logits {
     if (problem_.values) values_.point_at(cleaned.from(0, d), points.count);
   }
 
-  // Gives each query the place among these points of the one that it leaves out, or -1.
+  // Marks the chunk's pairs that are left out.
   void find_left_out(const Run& queries, const Run& points) {
     const Matrix excluded = queries.batch[problem_.excluded];
+    const int64_t columns = problem_.excluded ? problem_.excluded.columns : 0;
+    const auto for_each = [&](int rows, auto visit) {
+      for (int i = 0; i < rows; ++i) {
+        for (int64_t c = 0; c < columns; ++c) visit(i, excluded.index(queries.first + i, c));
+      }
+    };
     if (queries.is_new) {
       least_ = INT64_MAX, most_ = -1;
-      for (int i = 0; problem_.excluded && i < (excluded.stride ? queries.count : 1); ++i) {
-        const int64_t index = excluded.index(queries.first + i);
-        least_ = std::min(least_, index), most_ = std::max(most_, index);
-      }
+      for_each(excluded.stride ? queries.count : 1, [&](int, int64_t index) {
+        if (index >= 0) least_ = std::min(least_, index), most_ = std::max(most_, index);
+      });
     }
-    const bool was_empty = !leaves_out_ && distances_;
-    leaves_out_ = least_ < points.first + points.count && most_ >= points.first;
-    if (!leaves_out_ && was_empty) return;
-    std::fill_n(numbers_[0], kMostRows, -1);
-    for (int i = 0; leaves_out_ && i < queries.count; ++i) {
-      const int64_t index = excluded.index(queries.first + i);
-      if (index >= points.first && index < points.first + points.count)
-        numbers_[0][i] = index - points.first;
+    for (int hole : marked_) holes_[hole] = 0;
+    marked_.clear();
+    if (least_ < points.first + points.count && most_ >= points.first) {
+      holes_.resize(std::max<size_t>(holes_.size(), (kOwnsX ? points : queries).count * width_));
+      for_each(queries.count, [&](int i, int64_t index) {
+        if (const uint64_t j = uint64_t(index) - points.first; j < uint64_t(points.count))
+          holes_[marked_.emplace_back(kOwnsX ? j * width_ + i : i * width_ + j)] = 1;
+      });
     }
-    left_out_.point_at({{numbers_[0], kDTypeOf<T>}, 1}, width_);
+    leaves_out_ = !marked_.empty();
   }
 
   DistanceChunks<T> chunks_;
   std::vector<T> cleaned_;
-  T numbers_[2][kMostRows];       // For left_out_ and places_.
+  std::vector<T> holes_;  // [other row][lane]: 1 for a pair that is left out.
+  std::vector<int> marked_;
   int64_t least_ = 0, most_ = 0;  // Of the indices that the queries leave out.
   bool again_ = false, any_present_ = false, leaves_out_ = false;
 };

@@ -34,10 +34,11 @@ float sum_of(V lanes) {
 
 std::atomic<int64_t> jaxops15_sifted_out;
 
-std::shared_ptr<Sieve> Sieve::of(const NeighbourProblem& problem) {
+std::shared_ptr<Sieve> Sieve::of(const NeighbourProblem& problem, const Shares& shares) {
   std::shared_ptr<Sieve> sieve;
   if (!kHasPairedProducts || problem.d < kLeastFeatures || problem.d > kLongestRow ||
-      problem.n < kLeastQueries || problem.m / kLeastPointsPerNeighbour < problem.k + 4) {
+      shares.usual_own < kLeastQueries ||
+      shares.usual_other / kLeastPointsPerNeighbour < problem.k + 4) {
     return sieve;
   }
   visit_distance<float>(problem.metric, [&]<class Metric>(const Metric& metric) {

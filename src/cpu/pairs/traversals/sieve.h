@@ -23,7 +23,7 @@ class Sieve {
   };
 
   // Null unless the metric is Euclidean, or a function of it, and the problem is large enough.
-  static std::shared_ptr<Sieve> of(const NeighbourProblem& problem);
+  static std::shared_ptr<Sieve> of(const NeighbourProblem& problem, const Shares& shares);
   Sieve(const NeighbourProblem& problem, float factor);
 
   // These round the points, and must come first. The job must keep this object alive.
@@ -81,8 +81,8 @@ struct SiftedRows {
   void visit(const Shares& shares, const Share& share, const Reducer& reducer, Take take) const {
     constexpr int kStep = kLanes<float>;
     const NeighbourProblem& problem = sieve->problem();
-    const int64_t most = shares.chunk_rows, begin = share.begin * most;
-    const int64_t end = std::min(share.end * most, shares.other);
+    const int64_t most = shares.chunk_rows, begin = share.others.begin + share.begin * most;
+    const int64_t end = std::min(share.others.begin + share.end * most, share.others.end);
     const uint8_t* present = share.batch.start<uint8_t>(problem.present);
     Sieve::Queries queries(*sieve, share);
     std::vector<std::vector<int64_t>> passed(share.width / kStep);

@@ -1,0 +1,1 @@
+"""Periodic boxes: their lattices, the cells that are searched, and nearest images."""
