@@ -1,6 +1,7 @@
 """Every row of the benchmark, in order."""
 
 from benchmarks import (
+    choices,
     cliffs,
     custom,
     distances,
@@ -28,6 +29,7 @@ def all_cases(gpu: bool) -> list[Case]:
         formulas,
         space,
         particles,
+        choices,
         networks,
         wide,
         elementwise,

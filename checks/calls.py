@@ -48,11 +48,12 @@ HANDLED: dict[str, Any] = KERNELS | {
         "kernel_sum_vjp_w": "nc,ne,mf,nc,ns,ud->nd",
     }.items()
 }
-# Nor have the first searches, which lack the last operand.
-for _name in _SEARCHES[:2]:
+# Nor have the first searches.
+_FIRST_SPACE = "nd,u,dd,d,md,m,lfd,lt,n"
+for _name, _operands in zip(_SEARCHES, ("nd,md", "o,nd,md"), strict=False):
     HANDLED[_name] = copy.copy(KERNELS[f"{_name}_v2"])
-    _signature = copy.copy(HANDLED[_name].signature)
-    _signature.operands = _signature.operands[:-1]
+    _signature = HANDLED[_name].signature.taking(*f"{_FIRST_SPACE},{_operands}".split(","))
+    _signature.announces = ""
     HANDLED[_name].name, HANDLED[_name].signature = _name, _signature
 
 
@@ -115,9 +116,14 @@ class _SavedCall(NamedTuple):
 @functools.cache
 def _saved_call(name: str) -> _SavedCall:
     """The first Euclidean one, with the operands of the longest."""
-    with np.load(_SAVED / f"{target(name)}.npz") as saved:
+    is_extended = HANDLED[name].signature.announces
+    file = f"{target('tree_pairs_v2')}.choices" if is_extended else target(name)
+    with np.load(_SAVED / f"{file}.npz") as saved:
         lines = jax.export.deserialize(bytearray(saved["program"])).mlir_module().splitlines()
     calls = [_SavedCall.parse(line) for line in lines if f"@{target(name)}(" in line]
+    calls = [c for c in calls if "by_columns" not in c.attributes]
+    for call in calls:  # Random spans would have no defined result.
+        call.attributes.pop("spans", None)
     first = next(c for c in calls if c.attributes.get("metric", "euclidean") == "euclidean")
     return first._replace(operands=max((c.operands for c in calls), key=len))
 
@@ -142,18 +148,21 @@ def valid_call(
 
     sizes = SIZES | sizes | ({"n": 1, "m": 1} if name == "paired" else {})
     sizes = sizes | {"u": 1, "e": sizes["d"] + 1, "f": sizes["d"] + 4}
-    sizes |= {"t": sizes["n"] * (sizes["n"] - 1) // 2, "c": 3, "s": 2}
-    patterns: dict[int, Any] = {1: True} if name == "tree" else {}  # It stores absent rows as NaN.
+    sizes |= {"t": sizes["n"] * (sizes["n"] - 1) // 2, "c": 3, "s": 2, "g": 2}
+    sizes |= {"x": 1 if name == "knn" else 2}
+    patterns: dict[int, Any] = (
+        {1: True, 2: 0} if name == "tree" else {}
+    )  # It stores absent rows as NaN.
     # A result is defined only if the boxes hold the rows, and offsets are true.
     if name in (*_SEARCHES, "tree_stretch"):
         sizes |= {"l": -(-sizes["m"] // 8), "f": 4, "t": 2, "o": sizes["n"] + 1}
-        patterns = {3: 1, 6: np.repeat([0, 1], max(sizes["d"], 1))} | (
-            {9: 0} if "pairs" in name else {}
-        )
+        patterns = {3: 1, 6: np.repeat([0, 1], max(sizes["d"], 1))}
+        patterns |= {8: 0, 9: 0, 11: 1} if signature.announces else {}
+        patterns |= {signature.operands.index("o"): 0} if "pairs" in name else {}
     if name == "tree_stretch":  # Its batch is a core dimension, and its first query fills it.
         batch, sizes = (), sizes | {"b": 3}
         attributes["window"] = np.int64(1)
-        patterns |= {1: 9, 3: 0, 5: np.arange(max(sizes["m"], 1)), 8: 0, 9: sizes["m"], 10: 0}
+        patterns |= {1: 9, 3: 0, 5: np.arange(max(sizes["m"], 1)), 12: 0, 13: sizes["m"], 14: 0}
     if name == "columns":
         attributes["real_words"] = np.int64(jnp.dtype(dtype).itemsize // 4)
     if name.startswith("block_"):  # A GPU needs sorted rows.

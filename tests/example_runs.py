@@ -50,6 +50,12 @@ def liquid(output):
     assert 1 < numbers(r"peaks at ([\d.]+)", output)[0] < 1.15
 
 
+def potential(output):
+    size, error = numbers(r"forces of ([\d.]+) eV/Å are off by ([\d.]+)", output)
+    assert error < size / 4
+    assert numbers(r"the energy per atom varied by ([\d.e-]+)", output)[0] < 2e-3
+
+
 def tsne(output):
     assert numbers(r"same digit for ([\d.]+)%", output)[0] >= 97
 
@@ -76,6 +82,7 @@ EXAMPLES = [
     Example(icp, "--points 10000"),
     Example(kepler, ""),
     Example(liquid, "--cells 5"),
+    Example(potential, "--steps 200"),
     Example(tsne, "--steps 200"),
 ]
 each_example = pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.path)

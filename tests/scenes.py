@@ -84,12 +84,13 @@ class Scene:
 
 
 def scene(rng, features, n=70, m=90, d=3, radius=0.45):
-    """`features` are words. Padding and masked points hold NaN."""
+    """`features` are words. Padding and masked points hold NaN, and "alone" has one segment."""
     features = features.split()
     n = m if "mutual" in features else n
 
     def side(rows):
         ids = rng.choice(np.arange(-1, SEGMENTS), rows, p=[0.1, 0.45, 0.02, 0.13, 0.2, 0.1])
+        ids = np.where((ids >= 0) & ("alone" in features), SEGMENTS - 1, ids)
         positions = rng.uniform(-0.4, 1.3, (rows, d)).astype("float32")
         if "segments" in features or "boxes" in features:
             positions[ids < 0] = np.nan

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from pairwise import dense
-from table_row import Op, in_one, with_derivatives
+from table_row import Op, in_one, positive, with_derivatives
+from table_space import SPACE
 
 import jaxops15
 
@@ -110,13 +111,6 @@ OPS = [
     cdist_op("cdist-sqeuclidean", metric="sqeuclidean"),
     *(cdist_op(f"cdist-{p}", p=p) for p in (0.5, 1, 1.5, 3, 4, 5, 7, np.inf)),
 ]
-
-
-LOW, HIGH = 0.1, 2
-
-
-def positive(**dimensions):
-    return {name: (letters, LOW, HIGH) for name, letters in dimensions.items()}
 
 
 def distance_op(name, function, formula, kernels, gathers=False, **more):
@@ -241,123 +235,6 @@ FORMULAS = [
     ),
 ]
 
-# Without x64, JAX rounds a Python number to float32, so those of the table are exact in it.
-BOX, NEAREST, PAIRS_PER_POINT = 1.875, 4, 32
-
-
-def shear(xp=jnp):
-    """BOX times this is the same lattice. The function of a scatter may close over no array."""
-    return xp.eye(3) + 2 * xp.eye(3, k=-1)
-
-
-def radius_among(points):
-    """It takes in about 30 of many points, and never two images of one."""
-    return float(np.float32(BOX * min((7 / len(points)) ** (1 / 3), 0.49)))
-
-
-def nearest_images(x, y):
-    """The displacements, their shifts, and whether they are within the radius."""
-    ends = y - x[:, None]
-    shifts = -jnp.round(ends / BOX)
-    ends += shifts * BOX
-    return ends, shifts, (ends**2).sum(-1) <= radius_among(y) ** 2
-
-
-def plain_nearest(x, y):
-    return jnp.linalg.norm(nearest_images(x, y)[0], axis=-1).sort()[:, :NEAREST]
-
-
-def neighbours(x, y):
-    found = jaxops15.radius_neighbors(x, y, radius_among(y), NEAREST, box=BOX * shear())
-    return jnp.where(found.indices < len(y), found.distances, 0), found.counts
-
-
-def plain_neighbours(x, y):
-    distances = plain_nearest(x, y)
-    return jnp.where(distances <= radius_among(y), distances, 0), nearest_images(x, y)[2].sum(1)
-
-
-def plain_pairs(x):
-    _, shifts, near = nearest_images(x, x)
-    shifts = (shifts[..., None] * np.linalg.inv(shear(np)).round()[None, None]).sum(-2)
-    near &= ~np.eye(len(x), dtype=bool)
-    i, j = jnp.nonzero(near, size=PAIRS_PER_POINT * len(x), fill_value=len(x))
-    return i, j, shifts.at[i, j].get(mode="fill", fill_value=0), near.sum()
-
-
-def displacements(x):
-    pairs = jaxops15.radius_pairs(x, radius_among(x), PAIRS_PER_POINT * len(x), box=BOX)
-    return jaxops15.pair_displacements(x, pairs, box=BOX)
-
-
-def plain_displacements(x):
-    return nearest_images(x, x)[0].at[plain_pairs(x)[:2]].get(mode="fill", fill_value=1)
-
-
-def spring(r, *_):
-    return (r * r).sum(-1)
-
-
-def plain_springs(x, y):
-    ends, _, near = nearest_images(x, y)
-    return spring(ends).sum(1, where=near)
-
-
-def layer(r, *_):
-    """It is too large to be compiled."""
-    angles = jnp.arange(64, dtype=r.dtype)
-    return jnp.tanh(jnp.sin(r @ r + angles) @ jnp.cos(angles[:, None] * angles[None]) / 8).mean()
-
-
-def by_blocks(x, y):
-    """Each reducer has a target, but their derivatives are all sums."""
-
-    def reduced(way, x, y):
-        return jaxops15.radius_reduce(layer, x, y, radius_among(y), reduce=way, box=BOX)
-
-    logsumexp, most = (reduced(way, *jax.lax.stop_gradient((x, y))) for way in ("logsumexp", "max"))
-    return reduced("sum", x, y) + jnp.exp(logsumexp) + jnp.maximum(most, -1)
-
-
-def plain_blocks(x, y):
-    ends, _, near = nearest_images(x, y)
-    values = jax.vmap(jax.vmap(layer))(ends)
-    others = jnp.exp(values).sum(1, where=near) + values.max(1, where=near, initial=-1)
-    return values.sum(1, where=near) + jax.lax.stop_gradient(others)
-
-
-SPACE = [
-    Op(
-        "build_tree",
-        lambda x, y: jaxops15.knn(x, jaxops15.build_tree(y, box=BOX), NEAREST).distances,
-        positive(queries="n3", points="m3"),
-        plain_nearest,
-    ),
-    Op(
-        "radius_neighbors",
-        neighbours,
-        positive(queries="n3", points="m3"),
-        in_one(plain_neighbours),
-        joins=True,
-    ),
-    Op(
-        "radius_pairs",
-        lambda x: jaxops15.radius_pairs(
-            x, radius_among(x), PAIRS_PER_POINT * len(x), box=BOX * shear()
-        ),
-        positive(points="n3"),
-        in_one(plain_pairs),
-        joins=True,
-    ),
-    Op("pair_displacements", displacements, positive(points="n3"), plain_displacements),
-    Op(
-        "radius_reduce",
-        lambda x, y: jaxops15.radius_reduce(spring, x, y, radius_among(y), box=BOX),
-        positive(queries="n3", points="m3"),
-        plain_springs,
-    ),
-    Op("radius_reduce by blocks", by_blocks, positive(queries="n3", points="m3"), plain_blocks),
-]
 EVERYTHING = OPS + DISTANCES + ROWS + FORMULAS + SPACE
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from probes import along, loss_of
 
 SIZES = {"n": 8, "m": 12, "d": 5, "k": 19, "1": 1, "3": 3}
+LOW, HIGH = 0.1, 2
 
 
 def in_one(function):
@@ -59,6 +60,10 @@ class Op:
                 self.shapes(**sizes), self.ranges.values(), strict=True
             )
         )
+
+
+def positive(**dimensions):
+    return {name: (letters, LOW, HIGH) for name, letters in dimensions.items()}
 
 
 def with_derivatives(function, order):

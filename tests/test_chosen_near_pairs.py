@@ -57,7 +57,8 @@ def assert_lists(found, given, exclude_self=False):
 
 
 @pytest.mark.parametrize(
-    "features", [EVERYTHING, "segments where", "box radii exclude", "spheres", "segments radii"]
+    "features",
+    [EVERYTHING, "segments where", "box radii exclude", "spheres", "segments radii", "boxes alone"],
 )
 @pytest.mark.halved
 @pytest.mark.cases(emulated=3)
@@ -69,7 +70,7 @@ def test_neighbours_within_a_radius(backend, rng, features):
 
 @pytest.mark.parametrize(
     ("features", "half"),
-    [(EVERYTHING, False), ("boxes exclude", True), ("box radii exclude", False)],
+    [(EVERYTHING, False), ("boxes exclude", True), ("boxes alone radii exclude", False)],
 )
 @pytest.mark.halved
 @pytest.mark.cases(emulated=2, reference=1)
@@ -136,7 +137,7 @@ def assert_reduces(given, rng, reduce="sum", plain_reduce=jax.ops.segment_sum, o
 
 
 @pytest.mark.parametrize(
-    "features", [EVERYTHING, f"mutual {EVERYTHING}", "mutual box radii exclude"]
+    "features", [EVERYTHING, f"mutual {EVERYTHING}", "mutual boxes alone radii exclude"]
 )
 @pytest.mark.halved
 def test_sums_and_their_derivatives(platform, rng, features):

@@ -121,6 +121,26 @@ def _plain_springs(y: Array, box: Array) -> Array:
     return (squares + ends[..., 0]).sum(1, where=squares <= _RADIUS**2)
 
 
+def _choices(x: Array, y: Array) -> dict[str, Any]:
+    ids = jnp.arange(x.shape[0]) % 2, jnp.arange(y.shape[0]) % 2
+    return {"segment_ids": ids, "exclude": jnp.zeros((x.shape[0], 1), int)}
+
+
+def chosen(x: Array, y: Array) -> Array:
+    """Calls with the operands for segments and for radii."""
+    near = jaxops15.radius_reduce(
+        lambda r, *_: r @ r, x, y, x[:, 0], point_radius=y[:, 0], **_choices(x, y)
+    )
+    return near + jaxops15.pair_reduce(_lopsided, x, y, **_choices(x, y))
+
+
+def plain_chosen(x: Array, y: Array) -> Array:
+    (ids, point_ids), squares = _choices(x, y)["segment_ids"], ((y - x[:, None]) ** 2).sum(-1)
+    values = jnp.where(squares <= (x[:, :1] + y[:, 0]) ** 2, squares, 0)
+    values += jax.vmap(jax.vmap(_lopsided, (None, 0)), (0, None))(x, y)
+    return values.sum(1, where=(ids[:, None] == point_ids) & (jnp.arange(len(y)) > 0))
+
+
 # Ours and plain JAX, for each format of the steps, and for what has been added to it.
 BY_SUFFIX: dict[str, list[Callable[..., Array]]] = {
     "": [ours, plain],
@@ -129,4 +149,5 @@ BY_SUFFIX: dict[str, list[Callable[..., Array]]] = {
         functools.partial(both_sides, jaxops15.pair_reduce, _our_springs),
         functools.partial(both_sides, _dense, _plain_springs),
     ],
+    "_choices": [chosen, plain_chosen],
 }

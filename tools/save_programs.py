@@ -57,6 +57,11 @@ def main() -> None:
             save([op for op in table.EVERYTHING if target(name) in table.targets_of(op.name)], path)
             print(f"saved {path.name}")
 
+    # This has the operands that were added to older targets.
+    if not (path := FOLDER / f"{target('tree_pairs_v2')}.choices.npz").exists():
+        save(table.named("choices"), path)
+        print(f"saved {path.name}")
+
     for suffix, (ours, plain) in formula_programs.BY_SUFFIX.items():
         path = FOLDER.with_name("saved_custom") / f"{target(FORMULA)}{suffix}.npz"
         if not path.exists():

@@ -16,6 +16,9 @@ class Attributes {
   virtual int64_t integer(std::string_view name) const = 0;
   virtual std::string_view text(std::string_view name) const = 0;
 
+  // It is false if it is missing.
+  bool flag(std::string_view name) const { return has(name) && integer(name); }
+
  protected:
   ~Attributes() = default;
 };

@@ -14,7 +14,7 @@ std::optional<Problem> formula_problem(const FormulaCode& code, const Call& call
   const size_t own_results = code.reducer == kStore ? 1 : 2 + (has_shifts || has_deposits);
   const size_t after_space = 4 + code.within * space_operands(call);
   const bool has_order = code.within && has_other_results;
-  const bool has_spans = !code.within && call.attributes.has("spans");
+  const bool has_spans = !code.within && call.attributes.flag("spans");
   Reader read(call, after_space + has_order + has_spans, own_results + 2 * has_other_results,
               false);
   FormulaProblem problem{};
@@ -37,7 +37,7 @@ std::optional<Problem> formula_problem(const FormulaCode& code, const Call& call
   check(!code.mutual || problem.n == problem.m, "mutual code needs the same rows on both sides");
   if (code.within) {
     problem.space = read_euclidean_space(read, call, 4, problem);
-    problem.space->mutual = code.mutual;
+    problem.space->mutual |= code.mutual;
     problem.diagonal = code.mutual && call.attributes.integer("diagonal");
   }
   if (has_order) problem.space->order = read.operand(after_space, "n", kInt32);

@@ -107,9 +107,9 @@ void Reader::rows(PairProblem& problem, size_t first, std::string_view x_core,
 }
 
 Exclusions Reader::exclusions(PairProblem& problem, size_t index) {
-  if (!call_.attributes.has("exclusions")) return {operand(index, "N", kIndex)};
+  if (!call_.attributes.flag("exclusions")) return {operand(index, "N", kIndex)};
   const Operand rows = operand(index, "Nx", kIndex);
-  const bool has_spans = call_.attributes.has("spans");
+  const bool has_spans = call_.attributes.flag("spans");
   const int64_t columns = size('x') - 2 * has_spans;
   check(columns > 0, "each query needs a column for a point to leave out");
   if (has_spans) problem.spans = {rows.first + columns, rows.stride, rows.slot};

@@ -31,7 +31,7 @@ void size_columns(Reader& read) {
 }
 
 // Programs that were saved before there were limits lack the attribute, and those operands.
-bool has_limits(const Call& call) { return call.attributes.has("limits"); }
+bool has_limits(const Call& call) { return call.attributes.flag("limits"); }
 
 // The operands are those of a Space; which point each query leaves out; with limits, what else it
 // does; for pairs, their offsets; and with a lattice, the wraps, and from the second version on the
@@ -113,6 +113,7 @@ Space read_space(Reader& read, const Call& call, size_t next) {
   space.queries = read.operand(next++, "nd", kCompute);
   check(read.size('n') < kNoIndex, "too many queries for a tree");
   space.radii = read.operand(next++, limits ? "N" : "1", kCompute);
+  space.radii.stride *= limits;
   space.lattice = read.operand(next++, limits ? "gdd" : "dd", kCompute);
   space.reaches = read.operand(next++, limits ? "gd" : "d", kInt32);
   space.tree = read_tree(read, &Reader::operand, next), next += 4;
@@ -126,11 +127,9 @@ Space read_space(Reader& read, const Call& call, size_t next) {
     space.node_radii = read.operand(next++, space.point_radii.stride ? "l2" : "L2", kCompute);
   }
   if (!call.attributes.has("by_columns")) return space;
-  check(!space.point_segments.stride && !space.point_radii.stride,
-        "columns serve neither segments nor the points' radii");
+  check(!space.point_radii.stride, "columns do not serve points that have radii");
   size_columns(read), space.columns = read.operand(next, "w", kInt32);
-  space.mutual = call.attributes.has("mutual") && call.attributes.integer("mutual") &&
-                 read.size('n') == read.size('m');
+  space.mutual = call.attributes.flag("mutual") && read.size('n') == read.size('m');
   return space;
 }
 

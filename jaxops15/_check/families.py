@@ -1,7 +1,7 @@
 """A call for each family of kernels, with its formula and the bound of docs/accuracy.md."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,33 +10,26 @@ import numpy as np
 from jax import Array
 
 import jaxops15
+from jaxops15._check import space
 from jaxops15._check.comparison import Family
+from jaxops15._check.samples import (
+    COMPARED_ROWS,
+    Formula,
+    matrix,
+    nearest_images,
+    norm,
+    on_a_grid,
+    some,
+)
 
 # These rows reach the tensor cores of up to 512 multiprocessors, and the few those of two.
 ROWS, FEW_ROWS, _FEATURES = 2048, 128, 128
-# All pairs are computed, and those of this many rows are compared.
-_COMPARED_ROWS = 16
-
-Formula = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def all_families(rows: int = ROWS) -> Iterator[Family]:
-    pairs = _distances, _slopes, _neighbours, _space, _kernel_sums
+    pairs = _distances, _slopes, _neighbours, space.families, _kernel_sums
     for group in (_maps, *pairs, _rows, _users, _formulas):
         yield from group(np.random.default_rng(0), rows)
-
-
-def _some(a: Any) -> Any:
-    """Rows from the first to the last."""
-    return a[np.linspace(0, len(a) - 1, _COMPARED_ROWS).astype(np.int32)]
-
-
-def _norm(x: np.ndarray, y: np.ndarray, p: float = 2) -> np.ndarray:
-    return np.linalg.norm(x - y, p, axis=-1)
-
-
-def _matrix(x: np.ndarray, y: np.ndarray, formula: Formula = _norm) -> np.ndarray:
-    return np.stack([formula(row, y) for row in _some(x)])
 
 
 def _points(rng: np.random.Generator, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -80,18 +73,18 @@ def _maps(rng: np.random.Generator, rows: int) -> Iterator[Family]:
 
 def _distances(rng: np.random.Generator, rows: int) -> Iterator[Family]:
     def cdist(
-        label: str, points: Any, formula: Formula = _norm, bound: float = 1e-5, **options: Any
+        label: str, points: Any, formula: Formula = norm, bound: float = 1e-5, **options: Any
     ) -> Family:
         return Family(
             f"cdist, {label}",
             bound,
             list(points),
-            lambda x, y: _some(jaxops15.cdist(x, y, **options)),
-            functools.partial(_matrix, formula=formula),
+            lambda x, y: some(jaxops15.cdist(x, y, **options)),
+            functools.partial(matrix, formula=formula),
         )
 
     def cosine(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return 1 - y @ x / _norm(x, 0 * x) / _norm(y, 0 * x)
+        return 1 - y @ x / norm(x, 0 * x) / norm(y, 0 * x)
 
     spread, clusters = _points(rng, rows)
     x, y = spread
@@ -103,7 +96,7 @@ def _distances(rng: np.random.Generator, rows: int) -> Iterator[Family]:
     yield cdist("bfloat16", spread.astype(jnp.bfloat16), bound=2**-8 + 1e-5)
     yield cdist("float64", spread.astype(np.float64), bound=1e-5 * 2**-29)
     for p in (1, 2.5, np.inf):
-        yield cdist(f"p = {p}", spread, functools.partial(_norm, p=p), p=p)
+        yield cdist(f"p = {p}", spread, functools.partial(norm, p=p), p=p)
     yield cdist("weighted", spread, lambda x, y: np.sqrt((x - y) ** 2 @ w), w=w)
     yield cdist("cosine", spread, cosine, 1.1e-5, metric="cosine")
     yield cdist(
@@ -115,13 +108,13 @@ def _distances(rng: np.random.Generator, rows: int) -> Iterator[Family]:
         lambda x, y: abs(x - y).sum(-1) / np.maximum(x, y).sum(-1),
         metric="jaccard",
     )
-    yield Family("paired_distances", 1e-5, [x, y], jaxops15.paired_distances, _norm)
+    yield Family("paired_distances", 1e-5, [x, y], jaxops15.paired_distances, norm)
     yield Family(
         "pdist and squareform",
         1e-5,
         [x],
-        lambda x: _some(jaxops15.squareform(jaxops15.pdist(x))),
-        lambda x: _matrix(x, x),
+        lambda x: some(jaxops15.squareform(jaxops15.pdist(x))),
+        lambda x: matrix(x, x),
     )
 
 
@@ -129,12 +122,12 @@ def _pulls(
     weights: np.ndarray, x: np.ndarray, y: np.ndarray, slope: Formula
 ) -> tuple[np.ndarray, np.ndarray]:
     """Some rows of the gradient for x, and the summed lengths of each row's terms."""
-    terms = [w[:, None] * slope(row, y) for w, row in zip(weights, _some(x), strict=True)]
+    terms = [w[:, None] * slope(row, y) for w, row in zip(weights, some(x), strict=True)]
     return np.sum(terms, 1), np.linalg.norm(terms, axis=2, keepdims=True).sum(1)
 
 
 def _direction(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return (x - y) / _norm(x, y)[:, None]
+    return (x - y) / norm(x, y)[:, None]
 
 
 def _slopes(rng: np.random.Generator, rows: int) -> Iterator[Family]:
@@ -143,10 +136,10 @@ def _slopes(rng: np.random.Generator, rows: int) -> Iterator[Family]:
 
         def ours(x: Array, y: Array, g: Array) -> Array:
             dx, dy = jax.vjp(functools.partial(jaxops15.cdist, p=p), x, y)[1](g)
-            return jnp.concatenate([_some(dx), _some(dy)])
+            return jnp.concatenate([some(dx), some(dy)])
 
         def exact(x: np.ndarray, y: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, ...]:
-            sides = _pulls(_some(g), x, y, slope), _pulls(_some(g.T), y, x, slope)
+            sides = _pulls(some(g), x, y, slope), _pulls(some(g.T), y, x, slope)
             return tuple(map(np.concatenate, zip(*sides, strict=True)))
 
         return Family(f"cdist's gradients, {label}", 1e-5, [*points, g], ours, exact)
@@ -161,10 +154,10 @@ def _slopes(rng: np.random.Generator, rows: int) -> Iterator[Family]:
     yield gradients("4 rows", spread[:, :4], g[:4, :4])
 
     def tangent(x: Array, y: Array, t: Array) -> Array:
-        return _some(jax.jvp(lambda x: jaxops15.cdist(x, y), [x], [t])[1])
+        return some(jax.jvp(lambda x: jaxops15.cdist(x, y), [x], [t])[1])
 
     def exact_tangent(x: np.ndarray, y: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        terms = _matrix(x, y, _direction) * _some(t)[:, None]
+        terms = matrix(x, y, _direction) * some(t)[:, None]
         return terms.sum(-1), np.abs(terms).sum(-1)
 
     yield Family("cdist's tangent", 1e-5, [*spread, spread[0, ::-1]], tangent, exact_tangent)
@@ -174,70 +167,27 @@ def _neighbours(rng: np.random.Generator, rows: int) -> Iterator[Family]:
     def knn(label: str, x: np.ndarray, y: np.ndarray, k: int) -> Family:
         def ours(x: Array, y: Array) -> Array:
             """The distances, and those that the indices have. Near ties may fall either way."""
-            distances, indices = map(_some, jaxops15.knn(x, y, k))
-            return jnp.stack([distances, jnp.linalg.norm(_some(x)[:, None] - y[indices], axis=-1)])
+            distances, indices = map(some, jaxops15.knn(x, y, k))
+            return jnp.stack([distances, jnp.linalg.norm(some(x)[:, None] - y[indices], axis=-1)])
 
         return Family(
-            f"knn, {label}", 1e-5, [x, y], ours, lambda x, y: np.sort(_matrix(x, y))[:, :k]
+            f"knn, {label}", 1e-5, [x, y], ours, lambda x, y: np.sort(matrix(x, y))[:, :k]
         )
 
     y = rng.standard_normal((8 * rows, _FEATURES), np.float32)
     x = rng.standard_normal((rows, _FEATURES), np.float32)
     yield knn("128 features", x, y, 2)  # Tensor cores need 512 points per neighbour.
-    yield knn("3 features", x[:_COMPARED_ROWS, :3], y[:, :3], 9)
-
-
-def _nearest_images(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """In a box of length 1."""
-    return _norm(x - y, np.round(x - y))
-
-
-def _on_a_grid(rng: np.random.Generator, rows: int) -> np.ndarray:
-    """Their differences are exact, so no rounding decides what is within a radius."""
-    return (rng.integers(64, size=(rows, 3)) / 64).astype(np.float32)
-
-
-def _space(rng: np.random.Generator, rows: int) -> Iterator[Family]:
-    x = [_on_a_grid(rng, rows)]
-    yield Family(
-        "knn by a tree, in a box",
-        1e-6,
-        x,
-        lambda x: _some(jaxops15.knn(x, x, 9, box=1.0).distances),
-        lambda x: np.sort(_matrix(x, x, _nearest_images))[:, :9],
-    )
-
-    yield Family(
-        "radius_neighbors, by a tree that is kept",
-        0,
-        x,
-        lambda x: _some(
-            jaxops15.radius_neighbors(x, jaxops15.build_tree(x, box=1.0), 0.2, 0).counts
-        ),
-        lambda x: (_matrix(x, x, _nearest_images) <= 0.2).sum(1),
-    )
-
-    def listed(x: Array) -> Array:
-        i, j, _, _ = jaxops15.radius_pairs(x, 0.2, rows * rows // 16, box=1.0)
-        return _some(jnp.zeros(rows + 1, jnp.int32).at[i].add(j)[:-1] + jnp.arange(rows))
-
-    yield Family(
-        "radius_pairs",
-        0,
-        x,
-        listed,
-        lambda x: (_matrix(x, x, _nearest_images) <= 0.2) @ np.arange(rows),
-    )
+    yield knn("3 features", x[:COMPARED_ROWS, :3], y[:, :3], 9)
 
 
 def _kernel_sums(rng: np.random.Generator, rows: int) -> Iterator[Family]:
     """No logit exceeds 1, so a term errs by 1e-5 at most and the sums add 2e-6."""
 
     def factors(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return np.exp(-(_matrix(x, y) ** 2) / x.shape[1])
+        return np.exp(-(matrix(x, y) ** 2) / x.shape[1])
 
     def matmul(x: Array, y: Array) -> Array:
-        return _some(jaxops15.kernel_matmul(x, y, y, scale=1 / x.shape[1], metric="sqeuclidean"))
+        return some(jaxops15.kernel_matmul(x, y, y, scale=1 / x.shape[1], metric="sqeuclidean"))
 
     def total(x: Array, y: Array) -> Array:
         return jaxops15.kernel_logsumexp(x, y, scale=1 / x.shape[1], metric="sqeuclidean").sum()
@@ -247,7 +197,7 @@ def _kernel_sums(rng: np.random.Generator, rows: int) -> Iterator[Family]:
         return _pulls(weights, x, y, lambda x, y: 2 * (y - x) / len(x))
 
     # With few queries, a GPU cuts the points into parts.
-    for n, m, d in ((_COMPARED_ROWS, 16 * rows, 3), (rows, rows, 32)):
+    for n, m, d in ((COMPARED_ROWS, 16 * rows, 3), (rows, rows, 32)):
         points = [rng.random((count, d), np.float32) for count in (n, m)]
         yield Family(
             f"kernel_matmul, {d} features", 1.2e-5, points, matmul, lambda x, y: factors(x, y) @ y
@@ -257,7 +207,7 @@ def _kernel_sums(rng: np.random.Generator, rows: int) -> Iterator[Family]:
             f"kernel_logsumexp's gradient, {d} features",
             2.4e-5,
             points,
-            lambda x, y: _some(jax.grad(total)(x, y)),
+            lambda x, y: some(jax.grad(total)(x, y)),
             exact_gradient,
         )
 
@@ -318,10 +268,10 @@ def _formulas(rng: np.random.Generator, rows: int) -> Iterator[Family]:
 
     def ours(x: Array, y: Array) -> Array:
         found = [jaxops15.pair_reduce(bell, x, y, how) for how in ("sum", "logsumexp", "max")]
-        return _some(jnp.stack([*found, jaxops15.cdist(x, y, metric=bell)[:, -1]], 1))
+        return some(jnp.stack([*found, jaxops15.cdist(x, y, metric=bell)[:, -1]], 1))
 
     def exact(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        values = _matrix(x, y, bell)
+        values = matrix(x, y, bell)
         found = values.sum(1), np.log(np.exp(values).sum(1)), values.max(1), values[:, -1]
         return np.stack(found, 1)
 
@@ -333,15 +283,15 @@ def _formulas(rng: np.random.Generator, rows: int) -> Iterator[Family]:
 
         ways: list[Any] = ["sum", "logsumexp", "min"]
         found = [jaxops15.radius_reduce(value, x, x, 0.2, reduce=how, box=1.0) for how in ways]
-        return _some(jnp.stack(found, 1))
+        return some(jnp.stack(found, 1))
 
     def exactly_near(x: np.ndarray) -> np.ndarray:
-        distances = _matrix(x, x, _nearest_images)
+        distances = matrix(x, x, nearest_images)
         values, within = 1 / (1 + distances**2), distances <= 0.2
         sums = values.sum(1, where=within), np.log(np.exp(values).sum(1, where=within))
         return np.stack([*sums, values.min(1, where=within, initial=1)], 1)
 
-    yield Family("radius_reduce", 3e-6, [_on_a_grid(rng, rows)], near, exactly_near)
+    yield Family("radius_reduce", 3e-6, [on_a_grid(rng, rows)], near, exactly_near)
 
     # A network is evaluated by XLA on blocks, and a table is looked up.
     weights, table = rng.standard_normal((64, 64), np.float32) / 8, rng.random(999, np.float32)
@@ -364,10 +314,10 @@ def _formulas(rng: np.random.Generator, rows: int) -> Iterator[Family]:
         ]
         values, pullback = jax.vjp(looked_up, jnp.asarray(table))
         counted = jnp.vdot(pullback(jnp.ones_like(values))[0], table, precision="highest")
-        return _some(jnp.stack([*found, values, jnp.full_like(values, counted / values.sum())], 1))
+        return some(jnp.stack([*found, values, jnp.full_like(values, counted / values.sum())], 1))
 
     def exactly_large(x: np.ndarray) -> np.ndarray:
-        squares = _matrix(x, x, _nearest_images) ** 2
+        squares = matrix(x, x, nearest_images) ** 2
         within = squares <= 0.2**2
         values = np.ones_like(squares)
         values[within] = layer(squares[within], np)
@@ -379,5 +329,5 @@ def _formulas(rng: np.random.Generator, rows: int) -> Iterator[Family]:
         return np.stack([*sums, least, looked_up.sum(1, where=within), np.ones_like(least)], 1)
 
     yield Family(
-        "radius_reduce, networks and tables", 3e-6, [_on_a_grid(rng, rows)], large, exactly_large
+        "radius_reduce, networks and tables", 3e-6, [on_a_grid(rng, rows)], large, exactly_large
     )

@@ -66,9 +66,9 @@ class Choice:
     def taken_from(self, arrays: dict[str, Array]) -> "Choice":
         """With the arrays of those names, which it removes."""
         own = self.but(**{f.name: arrays.pop(f.metadata["name"], None) for f in _ARRAYS})
-        if self.has_one_segmentation and own.point_segments is not None:
+        if self.has_one_segmentation and _are_alike(own.query_segments, own.point_segments):
             own = own.but(query_segments=own.point_segments)
-        if self.has_one_mask and own.where is not None:
+        if self.has_one_mask and _are_alike(own.query_where, own.where):
             own = own.but(query_where=own.where)
         return own
 
@@ -137,6 +137,11 @@ class Choice:
 
 _ARRAYS = [f for f in dataclasses.fields(Choice) if "core" in f.metadata]
 NAMES = frozenset(f.metadata["name"] for f in _ARRAYS)
+
+
+def _are_alike(*arrays: Array | None) -> bool:
+    """A mesh may have split only one of two equal arrays."""
+    return all(a is not None for a in arrays) and len({*map(jax.typeof, arrays)}) == 1
 
 
 def read(

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops15._pairs import segments
 from jaxops15._pairs.metrics import METRICS
 from jaxops15._pairs.ordering import first_k
 from jaxops15._pairs.scan import scan
@@ -44,7 +43,7 @@ def neighbours(
 
     def step(points: Array, queries: Array, excluded: Array) -> list[Array]:
         index = jnp.arange(m)[:, None]
-        missing = ~mask[..., None] | ~segments.admits(excluded, index, spans)
+        missing = ~mask[..., None] | ~admits(excluded, index, spans)
         return first_k(
             k, -2, jnp.asarray(m), missing, _distance(points, queries, w, **metric), index
         )
@@ -52,6 +51,15 @@ def neighbours(
     excluded = jnp.broadcast_to(excluded, (*excluded.shape[:-2], x1.shape[-2], excluded.shape[-1]))
     found = scan(step, x2, x1, excluded[..., None, :, :])
     return jax.tree.map(lambda a: a[..., 0, :, :], found)
+
+
+def admits(operand: Array, indices: Array, has_spans: bool) -> Array:
+    """Whether queries meet points (...), by their rows (..., columns) of `segments.as_operand`."""
+    left_out = operand[..., :-2] if has_spans else operand
+    admitted = (left_out != indices[..., None]).all(-1)
+    if has_spans:
+        admitted &= (indices >= operand[..., -2]) & (indices < operand[..., -1])
+    return admitted
 
 
 def _distance(a: Array, b: Array, w: Array | None, metric: str, p: float, **_: Any) -> Array:

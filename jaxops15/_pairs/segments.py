@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -47,6 +48,7 @@ class BySegment:
         if choice.query_segments is None:
             self._queries = self._points = None
             return
+        self._given = jax.typeof(choice.query_segments)
         both = map(mesh_axes.gathered, (choice.query_segments, choice.point_segments))
         of_queries, of_points = _with_one_batch(*both)
         self._rank, self._queries = of_queries.ndim - 1, argsort(of_queries)
@@ -73,7 +75,9 @@ class BySegment:
 
     def unsorted(self, results: Array) -> Array:
         """Of an array that has a row for each query."""
-        return results if self._queries is None else self._sorted(results, argsort(self._queries))
+        if self._queries is None:
+            return results
+        return self._sorted(results, mesh_axes.placed_like(argsort(self._queries), self._given))
 
     def point_indices(self, places: Array) -> Array:
         """The number of points stays as it is."""
@@ -123,12 +127,3 @@ def as_operand(choice: Choice, n: Any, rank: int) -> tuple[Array, dict[str, Any]
         span = spans(choice.query_segments, choice.point_segments).astype(int)
     parts = [a for a in (own, choice.exclude, span) if a is not None]
     return _joined(*parts) if parts[1:] else parts[0], {} if span is None else {"spans": True}
-
-
-def admits(operand: Array, indices: Array, has_spans: bool) -> Array:
-    """Whether a query with a row (..., columns) of that operand meets the points (...)."""
-    left_out = operand[..., :-2] if has_spans else operand
-    admitted = (left_out != indices[..., None]).all(-1)
-    if has_spans:
-        admitted &= (indices >= operand[..., -2]) & (indices < operand[..., -1])
-    return admitted

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._core.signature import Call
-from jaxops15._pairs import kernels, scaling, segments
+from jaxops15._pairs import kernels, reference, scaling
 from jaxops15._pairs.reducers import logsumexp
 from jaxops15._pairs.scan import scan
 
@@ -217,7 +217,7 @@ def _sums(
         queries, scale, excluded = (a.squeeze(-3) for a in of_queries)
         distances = kernels.distances(queries, y, *weights, call=call)
         index = jax.lax.broadcasted_iota(excluded.dtype, distances.shape, distances.ndim - 1)
-        admitted = segments.admits(excluded[..., None, :], index, spans)
+        admitted = reference.admits(excluded[..., None, :], index, spans)
         log_weights = jnp.where(admitted, of.b[..., None, :], -jnp.inf)
         found = _reduce(distances, scale, log_weights, values, smooth, kernel, reduction)
         if unfinite is not None:

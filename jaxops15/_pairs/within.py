@@ -13,7 +13,7 @@ from jax import Array
 from jaxops15._core import autodiff, compat
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Signature
-from jaxops15._pairs import gradients, kernels, segments
+from jaxops15._pairs import gradients, kernels, reference, segments
 from jaxops15._pairs.blocks import tiles
 from jaxops15._pairs.blocks.tiles import Tile
 from jaxops15._pairs.formulas import metrics as users
@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 
 # A tile's pairs. On a CPU it stays in the cache, and on a GPU it fills that. With segments, a
 # smaller one has fewer pairs of different ones.
-_TILE_PAIRS, _SEGMENTS_SAVING = {"cpu": 1 << 19, "gpu": 1 << 24}, 8
+_TILE_PAIRS, _SEGMENTS_SAVING = {"cpu": 1 << 21, "gpu": 1 << 24}, 128
 # So many of a tile's near pairs are listed at a time.
 _LISTED = 2048
 _CORES = "nd,md,m,n,m,nx,ud"
@@ -74,7 +74,7 @@ class _Operands(NamedTuple):
             weights = [tile.cut(w, Role.SHARED) for w in jax.tree.leaves(self.weights)]
             distances = kernels.distances(queries, points, *weights, call=call)
             near = (distances <= radii[..., None] + point_radii) & present & tile.is_new
-            near &= segments.admits(excluded[..., None, :], indices, spans)
+            near &= reference.admits(excluded[..., None, :], indices, spans)
             return visit(tile, distances, jnp.broadcast_to(near, tile.sizes), indices, state)
 
         if 0 in extents:

@@ -243,6 +243,7 @@ def _near(space: spaces.Space, queries: Array, points: Array) -> Near:
         has_free_nodes=tree.are_free,
         has_boxes=tree.has_boxes,
         periodic=bool(tree.periodic),
+        has_one_side=space.mutual,
         mutual=space.mutual and is_symmetric,
     )
 

@@ -123,18 +123,25 @@ class Space(NamedTuple):
         )
 
         def local(ends: Array, indices: Array, signs: Array, *own: Array) -> Array:
-            finder = Finder(*(jnp.expand_dims(a, rank + 1) for a in own))
+            *parts, reaches = (jnp.expand_dims(a, rank + 1) for a in own)
             ends = jnp.where(indices[..., None] < 0, 0, ends)
-            shifts = finder.shifts(ends, metric, signs[..., None].astype(jnp.int32))
-            numbers = (shifts.astype(jnp.int32) * images.strides(finder.reaches)).sum(-1, jnp.int32)
+            shifts = Finder(*parts).shifts(ends, metric, signs.astype(ends.dtype))
+            numbers = (shifts.astype(jnp.int32) * images.strides(reaches)).sum(-1, jnp.int32)
             return jnp.where(
-                (abs(shifts) <= finder.reaches.astype(shifts.dtype)).all(-1), numbers, _NO_IMAGE
+                (abs(shifts) <= reaches.astype(shifts.dtype)).all(-1), numbers, _NO_IMAGE
             )
 
         finder = self.of_queries(Finder.of(self.cell.vectors, tree.periodic, metric, self.reaches))
-        text = "nkd,nk,nk,ndd,ndd,nu,nd->nk"
+        text = "nkd,nk,nk,ndd,ndd,nd,nd,nd->nk"
         return indices, mesh_axes.per_batch(
-            local, text, ends, indices, signs, *finder, splittable="n"
+            local,
+            text,
+            ends,
+            indices,
+            signs,
+            *finder,
+            self.of_queries(self.reaches),
+            splittable="n",
         )
 
 

@@ -33,8 +33,8 @@ struct Space {
   // a is the lattice's vector a in that basis.
   Operand basis;
   Operand order;  // (n), if the queries are to be taken in a given one.
-  // As in problems/columns.h, unless there are segments or the points have radii. Where they serve,
-  // the tree is not looked at.
+  // As in problems/columns.h. Where they serve, the points have one segment and no radii of their
+  // own, and the tree is not looked at.
   Operand columns;
   bool mutual = false;  // Whether the queries are the points, so that they have the same order.
 };

@@ -1,10 +1,12 @@
 """The nearest image of a point, and distances to it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops15._core import arguments, autodiff, mesh_axes
@@ -18,50 +20,86 @@ from jaxops15._pairs.spec import Spec
 from jaxops15._pairs.tree import images
 
 METRICS = "euclidean", "sqeuclidean", "cityblock", "chebyshev"
-# An image within half the cell's least height is the nearest. This leaves some room for rounding.
-_SURELY_NEAREST = 0.49
+# It makes up for rounding, in a bound on how many cells away the nearest image can be.
+_SLACK = 1.001
 
 
 class Finder(NamedTuple):
     """What finds the nearest images in some cells. Its arrays have the same leading dimensions.
 
     Attributes:
-        gain: (1): one over the cell's least height.
-        reaches: The images that are tried if rounding leaves a doubt.
+        gains: (d): the most cells along each vector that a length of 1 can span.
+        reaches: (d): how many cells from the rounded displacement it is worth looking.
     """
 
     vectors: Array
     duals: Array
-    gain: Array
+    gains: Array
     reaches: Array
 
     @staticmethod
     def of(vectors: Array, periodic: Flags, metric: str, reaches: Array) -> "Finder":
+        """Images beyond the given reaches are of no interest."""
         vectors = jax.lax.stop_gradient(vectors)
-        gain = lattice.dual_lengths(vectors, periodic, metric).max(-1, keepdims=True)
-        return Finder(vectors, lattice.dual(vectors, periodic), gain, reaches)
+        enough = lattice.reaches_of_nearest(vectors, periodic, metric)
+        reaches = jnp.where(enough < 0, reaches, jnp.minimum(reaches, enough))
+        reaches = jnp.where(lattice.is_upright(vectors)[..., None], 0, reaches)
+        gains = lattice.dual_lengths(vectors, periodic, metric)
+        return Finder(vectors, lattice.dual(vectors, periodic), gains, reaches)
+
+    def rounded(self, ends: Array) -> Array:
+        """The shifts that round displacements (..., d), which will do if the cells are upright."""
+        return -jnp.round(images.combined(ends, self.duals.mT))
 
     def shifts(self, ends: Array, metric: str, signs: Any = 1) -> Array:
         """Those that make displacements (..., d) between points of the cell shortest, as reals.
 
-        Opposite displacements get opposite shifts, even in a tie, if their `signs` are opposite.
+        Opposite displacements get opposite shifts, even in a tie, if their `signs` (...) are
+        opposite. Each axis has an array of its own here, since XLA is slow along a short one.
         """
-        order = {"cityblock": 1, "chebyshev": jnp.inf}.get(metric, 2)
+        axes, unit = range(ends.shape[-1]), self.gains.max(-1)
 
-        def length(shifts: Array) -> Array:
-            moved = (ends + images.combined(shifts, self.vectors)) * self.gain
-            return jnp.linalg.norm(moved, order, axis=-1, keepdims=True)
+        def moved(origin: Sequence[Array], shifts: Sequence[Array]) -> list[Array]:
+            return [
+                origin[c] + sum(shifts[a] * self.vectors[..., a, c] for a in axes) for c in axes
+            ]
 
-        guess = -jnp.round(images.combined(ends, self.duals.mT))
-        doubted = (length(guess) >= _SURELY_NEAREST) & ~lattice.is_upright(self.vectors)[..., None]
+        def length(vector: Sequence[Array]) -> Array:
+            sizes = [abs(a * unit) for a in vector]
+            if metric.endswith("euclidean"):
+                return jnp.sqrt(sum(a * a for a in sizes))
+            return functools.reduce(jnp.add if metric == "cityblock" else jnp.maximum, sizes)
+
+        given = [ends[..., c] for c in axes]
+        fractions = [sum(given[c] * self.duals[..., a, c] for c in axes) for a in axes]
+        guess = [-jnp.round(a) for a in fractions]
+        rounded = moved(given, guess)
+        rounded_length = length(rounded)
+
+        def doubt(a: int) -> Array:
+            span = rounded_length * (self.gains[..., a] / unit) + abs(fractions[a] + guess[a])
+            cells = jnp.minimum(span * _SLACK, self.reaches[..., a].astype(span.dtype))
+            return jnp.where(cells > 0, cells, 0).max(initial=0).astype(jnp.int32)
+
+        # Most often these are 0, and no other image is tried.
+        reaches = jnp.stack([*map(doubt, axes)])
+
+        def offsets(number: Array) -> list[Array]:
+            own = images.shift_of(number, reaches).astype(ends.dtype)
+            return [signs * own[a] for a in axes]
 
         def step(number: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-            shifts = (signs * images.shift_of(number, self.reaches)).astype(ends.dtype)
-            wins = doubted & ((found := length(shifts)) < best[1])
-            return jnp.where(wins, shifts, best[0]), jnp.where(wins, found, best[1])
+            found = length(moved(rounded, offsets(number)))
+            return jnp.where(found < best[1], number, best[0]), jnp.minimum(found, best[1])
 
-        count = jnp.where(doubted[..., 0], images.count(self.reaches), 0).max(initial=0)
-        return jax.lax.fori_loop(jnp.int32(0), count, step, (guess, length(guess)))[0]
+        def improved() -> Array:
+            start = jnp.full_like(rounded_length, count // 2, jnp.int32), rounded_length
+            numbers = jax.lax.fori_loop(jnp.int32(0), count, step, start)[0]
+            own = images.shift_of(numbers[..., None], arguments.with_rank(reaches, ends.ndim))
+            return jnp.stack([guess[a] + signs * own[..., a].astype(ends.dtype) for a in axes], -1)
+
+        count = images.count(reaches)
+        return jax.lax.cond(count > 1, improved, lambda: jnp.stack(guess, -1))
 
 
 def require_metric(spec: Spec, parameter: Any) -> None:
@@ -100,17 +138,30 @@ def read(
     return boxes
 
 
+class _Static(NamedTuple):
+    """What is known of a call before tracing."""
+
+    spec: Spec
+    periodic: Flags
+    sheared: bool
+    upright: bool
+    paired: bool
+
+
 def distances(spec: Spec, boxes: Boxes, x1: Any, x2: Any, paired: bool = False) -> Array:
     """From each row of x1 to each of x2, or to the matching one."""
+    box, periodic, _ = boxes
+    upright = np.ndim(box) < 2 or (
+        arguments.is_at_hand(box) and bool(lattice.is_upright(lattice.on_host(box, periodic)))
+    )
     return _distances(
-        spec, boxes.periodic, cells.may_be_sheared(boxes), paired, boxes.vectors, x1, x2
+        _Static(spec, periodic, cells.may_be_sheared(boxes), upright, paired), box, x1, x2
     )
 
 
-@jax.jit(static_argnums=(0, 1, 2, 3))
-def _distances(
-    spec: Spec, periodic: Flags, sheared: bool, paired: bool, box: Any, x1: Any, x2: Any
-) -> Array:
+@jax.jit(static_argnums=0)
+def _distances(static: _Static, box: Any, x1: Any, x2: Any) -> Array:
+    spec, periodic, sheared, upright, paired = static
     rows = shapes.as_rows(spec, 1 if paired else 2, x1=x1, x2=x2)
     if paired:
         leading = {name: a.shape[:-1] for name, a in rows.items()}
@@ -131,21 +182,24 @@ def _distances(
         vectors, *own = (
             a[..., None, :, :] if a.ndim > x1.ndim else a[..., None, :] for a in (vectors, *own)
         )
-        measure = functools.partial(_to_nearest, call, vectors, Finder(*own))
+        measure = functools.partial(_to_nearest, call, upright, vectors, Finder(*own))
         if paired:
             return measure(x1[..., None, :], x2[..., None, :])[..., 0]
         return scan(measure, x1, x2)[..., 0]
 
     sides = (in_cell(a.astype(call.dtype)) for a in (x1, x2))
     found = mesh_axes.per_batch(
-        local, "nd,md,udd,udd,udd,uu,ud->nm", *sides, cell.vectors, *finder, splittable="nm"
+        local, "nd,md,udd,udd,udd,ud,ud->nm", *sides, cell.vectors, *finder, splittable="nm"
     )
     return arguments.rounded(found[..., 0, 0] if paired else found, dtype)
 
 
-def _to_nearest(call: Call, vectors: Array, finder: Finder, a: Array, b: Array) -> Array:
+def _to_nearest(
+    call: Call, upright: bool, vectors: Array, finder: Finder, a: Array, b: Array
+) -> Array:
     """(..., 1). It is rounded as a search rounds it."""
-    shifts = finder.shifts(jax.lax.stop_gradient(b - a), dict(call.attributes)["metric"])
+    ends, metric = jax.lax.stop_gradient(b - a), dict(call.attributes)["metric"]
+    shifts = finder.rounded(ends) if upright else finder.shifts(ends, metric)
     ends = images.displacement(a, b, jnp.where(shifts == shifts, shifts, 0), vectors)[..., None, :]
     origin = jnp.zeros((*(1,) * (ends.ndim - 1), ends.shape[-1]), ends.dtype)
     return kernels.paired(ends, origin, call=call)[..., 0]

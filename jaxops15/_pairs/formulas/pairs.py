@@ -70,8 +70,8 @@ class Near:
         nodes: Of the points' tree, if the caller brought one.
         has_boxes: Whether each segment has its own. Then each query has a `lattice` and `strides`.
         has_free_nodes: Whether the program spends nothing on those.
-        mutual: Whether queries and points are one array, and the search finds the pair (i, j) just
-            if it finds (j, i).
+        has_one_side: Whether queries and points are one array.
+        mutual: Whether moreover the search finds the pair (i, j) just if it finds (j, i).
     """
 
     queries: Array = field(metadata=_X)
@@ -90,6 +90,7 @@ class Near:
     has_free_nodes: bool = field(default=False, metadata=_STATIC)
     has_boxes: bool = field(default=False, metadata=_STATIC)
     periodic: bool = field(default=False, metadata=_STATIC)
+    has_one_side: bool = field(default=False, metadata=_STATIC)
     mutual: bool = field(default=False, metadata=_STATIC)
 
     def displacement(self) -> Array:
@@ -106,6 +107,13 @@ class Near:
     def box_role(self) -> Role:
         return Role.X if self.has_boxes else Role.SHARED
 
+    @property
+    def varied_side(self) -> Role | None:
+        """The only one whose rows have radii of their own. A search is fastest from there."""
+        if (self.radii is None) == (self.point_radii is None):
+            return None
+        return Role.Y if self.radii is None else Role.X
+
     def search(self) -> Search:
         return Search.of(
             self.queries,
@@ -118,7 +126,7 @@ class Near:
             reaches=self.reaches,
             nodes=self.nodes,
             has_free_nodes=self.has_free_nodes,
-            mutual=self.mutual,
+            mutual=self.has_one_side,
         )
 
 

@@ -64,8 +64,9 @@ def plan(reduction: Reduction, runner: Runner) -> list[Pass]:
         if pairs.near and has_both:
             return [_both_ways(reduction, runner, once=False)]
     one_way = functools.partial(_one_way, reduction, runner)
-    if has_both and keeps_both:
-        return [one_way(Role.X, [*range(len(formula.values))])]
+    varied = pairs.near.varied_side if pairs.near and reduction.reducer.name == "sum" else None
+    if (has_both or varied) and keeps_both:
+        return [one_way(varied or Role.X, [*range(len(formula.values))])]
 
     # A pass for y would have to transpose the matrices. Storing a scalar and summing it is faster.
     if pairs.by_columns and [formula.values[i].size for i in of[Role.Y]] == [1]:

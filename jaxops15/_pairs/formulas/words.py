@@ -65,10 +65,11 @@ def reduce(
         points = search.sorted_for("cuda" if code.is_cuda else "cpu")
         given += points.operands
         if program.has_other_results:  # Each task must know which points it may reach.
-            given.append(search.queries_in_order())
+            is_alike = search.mutual and search.point_radii.shape[-1] == 1
+            given.append(points.space.order if is_alike else search.queries_in_order())
         attributes["z"] = reals * program.columns[-1]
         if by_columns := points.columns is not None:
-            attributes["by_columns"] = True
+            attributes |= {"by_columns": True, "mutual": search.mutual}
         if program.mutual:
             attributes["diagonal"] = not pairs.exclude_self
     adds = program.reducer == "sum" and not pairs.near

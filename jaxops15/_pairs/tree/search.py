@@ -27,6 +27,8 @@ MOST_AXES = 3
 _POINTS_PER_QUERY = 8
 # The square of a longer radius is not safe in float32. The sort checks the shortest itself.
 _LONGEST_RADIUS = 2.0**30
+# Points are of one size if their reaches are within this ratio. A smaller one has more to walk.
+_SIZES, _SIZE_RATIO = 16, 2.5
 _SPACE = len(reference.Space._fields)
 _STATIC = {"static": True}
 
@@ -154,7 +156,8 @@ class Search:
         points, nodes = self.points, self.nodes
         asked = math.prod(jnp.broadcast_shapes(self.queries.shape[:-1], (*points.shape[:-2], 1)))
         suits_tree = bool(nodes) and are_few(asked, math.prod(points.shape[:-1]))
-        suits_tree |= self.point_segments.shape[-1] != 1 or self.point_radii.shape[-1] != 1
+        if self.point_radii.shape[-1] != 1 and not suits_tree:
+            return self.but(nodes=()).by_tree()
         if platform != "cpu" or points.shape[-1] > MOST_AXES or suits_tree:
             return self.by_tree()
         call = Call(points.dtype).with_attributes(real_words=points.itemsize // 4)
@@ -164,20 +167,37 @@ class Search:
         return Sorted(self._space(nodes), columns, self.mutual)
 
     def _radius_for_columns(self) -> Array:
-        radii = self.radii + self.point_radii
-        if radii.shape[-1] == 1:
-            return radii
-        is_used = (radii >= 0) & ~jnp.isnan(self.queries[..., 0])
-        shortest = jnp.where(is_used, radii, jnp.inf).min(-1, keepdims=True, initial=jnp.inf)
-        return jnp.where((radii > _LONGEST_RADIUS).any(-1, keepdims=True), jnp.nan, shortest)
+        """It is NaN where they cannot serve, as for points of several segments."""
+        radii, ids = self.radii + self.point_radii, self.point_segments
+        if radii.shape[-1] != 1:
+            is_used = (radii >= 0) & ~jnp.isnan(self.queries[..., 0])
+            shortest = jnp.where(is_used, radii, jnp.inf).min(-1, keepdims=True, initial=jnp.inf)
+            radii = jnp.where((radii > _LONGEST_RADIUS).any(-1, keepdims=True), jnp.nan, shortest)
+        if ids.shape[-1] != 1:
+            last = ids.max(-1, keepdims=True, initial=-1)
+            radii = jnp.where(((ids == last) | (ids < 0)).all(-1, keepdims=True), radii, jnp.nan)
+        return radii
 
     def _nodes(self, kernel: Kernel, *more: Array) -> tuple[Array, ...]:
-        present = kernels.all_present(self.points)
-        if self.point_segments.shape[-1] != 1:
-            present = self.point_segments >= 0
-        return kernel(
-            self.points, present, self.point_segments, *more, call=Call(self.points.dtype)
+        present, groups = kernels.all_present(self.points), self.point_segments
+        if groups.shape[-1] != 1:
+            present = groups >= 0
+        if self.point_radii.shape[-1] != 1:
+            fits = (groups < 2**31 // _SIZES).all(-1, keepdims=True)
+            groups = jnp.where(fits, groups * _SIZES + self._sizes(), groups)
+        return kernel(self.points, present, groups, *more, call=Call(self.points.dtype))
+
+    def _sizes(self) -> Array:
+        """Of the points, from the largest. A tree keeps each size apart, within each segment.
+
+        Otherwise a few large radii would widen most of its nodes.
+        """
+        radii, own = (
+            jnp.where((a > 0) & (a < jnp.inf), a, 0) for a in (self.radii, self.point_radii)
         )
+        reaches = own + radii.mean(-1, keepdims=True)
+        sizes = jnp.log(reaches.max(-1, keepdims=True, initial=0) / reaches) / math.log(_SIZE_RATIO)
+        return jnp.nan_to_num(sizes).clip(0, _SIZES - 1).astype(jnp.int32)
 
     def _space(self, nodes: tuple[Array, ...]) -> reference.Space:
         radii, rank = self.point_radii, self.points.ndim - 2

@@ -60,7 +60,7 @@ class NearReduction {
     const int64_t turns = both_sides_ ? agenda_.most_turns() : 1;
     copies_ = std::max<int64_t>(
         std::min({ceil_div(kEnoughTasks * turns, tiles_.size()),
-                  int64_t(pairs_per_point(turns) /
+                  int64_t((turns > 1 ? pairs_per_point(turns) : 0) /
                           (bytes <= kSmallCopyBytes ? kPairsPerSmallCopy : kPairsPerCopy)),
                   kMostCopiedBytes / bytes, turns}),
         1);
@@ -97,9 +97,26 @@ class NearReduction {
   double pairs_per_point(int64_t turns) const {
     const NearSearch<T> search(groups_, 0);
     const double candidates = double(turns) * tiles_.rows;
+    if (search.limits.point_radii.varies) return sampled_pairs(search) * problem_.n / problem_.m;
     if (!search.columns) return candidates / kCandidatesPerPair;
     const double pairs = rows_within(search.columns.grid, search.radius) * problem_.n / problem_.m;
     return min(pairs / (once_ ? 2 : 1), candidates);
+  }
+
+  // Of a query. A few large radii bring all tiles near all points, which then tells nothing.
+  double sampled_pairs(const NearSearch<T>& search) const {
+    const int64_t samples = std::min<int64_t>(problem_.n / 64, 64);
+    double pairs = 0;
+    for (int64_t s = 0; s < samples; ++s) {
+      const int32_t place = (2 * s + 1) * problem_.n / (2 * samples);
+      const Places one{place, place + 1};
+      search.for_segments({&one, 1}, [&](const NearSearch<T>& own, auto queries) {
+        own.find(queries, meeting_, [&](const NearBlock<T>& block) {
+          block.for_each_query([&](int, int, int count) { pairs += count; });
+        });
+      });
+    }
+    return pairs / std::max<int64_t>(samples, 1);
   }
 
   Agenda agenda_with(int64_t copies) const {

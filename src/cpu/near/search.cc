@@ -6,17 +6,24 @@
 namespace jaxops::cpu {
 
 template <class T>
-NearSearch<T>::NearSearch(const Groups<T>& of, int64_t number, int32_t segment)
+NearSearch<T>::NearSearch(const Groups<T>& of, int64_t number, std::optional<int32_t> segment)
     : groups(of),
       batch_number(number),
       batch(groups.batch(number)),
       columns(batch.start<int32_t>(groups.space().columns), groups.points()),
       tree(groups.tree(batch)),
       limits(groups.limits(batch)),
-      part(limits.part_of(tree, segment, false)),
+      part(part_of(segment)),
       images(groups.images(batch, part.box)),
       radius(groups.queries() ? limits.radius_of(0) : 0),
       queries_(groups.order(batch)) {}
+
+template <class T>
+TreePart NearSearch<T>::part_of(std::optional<int32_t> given) const {
+  if (!columns) return limits.part_of(tree, given.value_or(0), false);
+  const int32_t own = limits.point_segments[columns.index(0)], segment = given.value_or(own);
+  return {segment, limits.box_of(segment), {0, segment == own ? tree.m : 0}, {}};
+}
 
 template <class T>
 void NearSearch<T>::find(std::span<const Places> queries, Meeting meeting, const Take& take) const {

@@ -2,6 +2,7 @@
 // tree.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "cpu/near/block.h"
@@ -22,13 +23,15 @@ class NearSearch {
  public:
   using Take = typename BlockPacker<T>::Take;
 
-  // The groups' stages must have run before queries are looked at.
-  NearSearch(const Groups<T>& groups, int64_t batch_number, int32_t segment = 0);
+  // The groups' stages must have run before queries are looked at. By default, the segment is that
+  // of the columns.
+  NearSearch(const Groups<T>& groups, int64_t batch_number, std::optional<int32_t> segment = {});
 
   // Calls visit(a search, some of the queries) for each segment among them. What has to do with
   // images, or finds pairs, needs such a search.
   void for_segments(std::span<const Places> queries, auto visit) const {
-    if (!limits.query_segments.varies && limits.query_segments[0] == part.segment)
+    const auto& segments = limits.query_segments;
+    if (segments.varies ? columns && groups.space().mutual : segments[0] == part.segment)
       return visit(*this, queries);
     for (const Places places : queries) {
       groups.for_segments(batch, places, [&](const Places run, int32_t segment) {
@@ -91,6 +94,7 @@ class NearSearch {
     probe.for_axes([&](int c) { offset[c] = probe.offset_of(images, code, lattice, c); });
     return offset;
   }
+  TreePart part_of(std::optional<int32_t> segment) const;
   void by_columns(std::span<const Places> queries, Meeting meeting, BlockPacker<T>& packer) const;
   void by_tree(std::span<const Places> queries, Meeting meeting, BlockPacker<T>& packer) const;
   void diagonal(std::span<const Places> queries, BlockPacker<T>& packer) const;

@@ -46,7 +46,7 @@ class Tiles::Cutter {
   }
 
   void run() {
-    if (search_.columns && once_) return cut_into_bricks();
+    if (search_.columns && search_.groups.space().mutual) return cut_into_bricks();
     // The nodes of a tree are compact, and begin at multiples of their sizes.
     const int n = search_.groups.queries(), rows = std::bit_floor(unsigned(tiles_.rows));
     for (int begin = 0; begin < n; begin += std::min(rows, n - begin)) {
@@ -112,7 +112,8 @@ class Tiles::Cutter {
   void add_brick(std::array<int, kColumnAxes> corner) {
     int low[kColumnAxes], high[kColumnAxes];
     QueryBox box;
-    box.radius = search_.radius;
+    box.radius = search_.limits.query_radii.varies ? 0 : search_.radius;
+    const int floor = once_ ? first_cell(0, corner[0]) : 0;
     for (int g = 0; g < kColumnAxes; ++g) {
       low[g] = first_cell(g, corner[g]), high[g] = first_cell(g, corner[g] + kTileRegions[g]);
       const auto face = [&](int cell) { return grid_.origin[g] + cell / grid_.scale[g]; };
@@ -126,14 +127,16 @@ class Tiles::Cutter {
         const int column = (x * grid_.sizes[1] + y) * grid_.sizes[2];
         const int end = search_.columns.start(column + high[2]);
         for (int begin = search_.columns.start(column + low[2]); begin < end;) {
-          if (rows == most) end_tile(box, low[0]), rows = 0;
+          if (rows == most) end_tile(box, floor), rows = 0;
           const int count = std::min(end - begin, most - rows);
           tiles_.places_.push_back({begin, begin + count});
+          for (int i = 0; search_.limits.query_radii.varies && i < count; ++i)
+            box.radius = max<double>(search_.radius_at(begin + i), box.radius);
           begin += count, rows += count;
         }
       }
     }
-    if (rows) end_tile(box, low[0]);
+    if (rows) end_tile(box, floor);
   }
 
   QueryBox box_of(Places places) const {
@@ -197,8 +200,11 @@ class Tiles::Cutter {
     }
     if (search.groups.space().boxes > 1) list_images(search);
     const QueryBox box = box_of(queries);
-    for (const Image& image : images_)
-      claim_nodes(box, image, leaves, 0, 0, ceil_div(search.tree.m, kLeafRows));
+    for (const Image& image : images_) {
+      const int floor = once_ && image.is_centre ? queries.begin / kLeafRows : 0;
+      claim_nodes(box, image, {std::max(leaves.begin, floor), leaves.end}, 0, 0,
+                  ceil_div(search.tree.m, kLeafRows));
+    }
   }
 
   // The gaps round as a Probe's do, and the reach allows for the squares that it flushes.

@@ -63,7 +63,10 @@ class TreeBuilder<T>::Set {
     const int middle = split_of(first, last) * kLeafRows;
     if (middle < regular_) {
       const auto [low, high] = segment_around(middle, {begin, std::min(end, regular_)});
-      if (low < middle) split(low, middle, high, axis);
+      T box[2 * kMostAxes];
+      if (low < middle)
+        split(low, middle, high,
+              low == begin && high >= std::min(end, regular_) ? axis : enclose(low, high, box));
     }
     if (deep) build(begin, middle, true), build(middle, end, true);
   }
@@ -93,10 +96,10 @@ class TreeBuilder<T>::Set {
         int32_t(bisect(place, among.end, [&](int64_t p) { return segment(p) == segment(place); }))};
   }
 
-  // Returns the axis of the longest side.
-  int describe(int64_t entry, int begin, int end) const {
+  // Of the regular rows among these. Returns the axis of the box's longest side.
+  JAXOPS_INLINE int enclose(int begin, int end, T* box) const {
     const int count = std::min(end, regular_) - begin;
-    T box[2 * kMostAxes], longest = 0;
+    T longest = 0;
     int axis = 0;
     for (int c = 0; c < d_; ++c) {
       box[c] = infinity<T>(), box[d_ + c] = -infinity<T>();
@@ -106,6 +109,13 @@ class TreeBuilder<T>::Set {
       const T side = box[d_ + c] - box[c];
       axis = side > longest ? c : axis, longest = max(side, longest);
     }
+    return axis;
+  }
+
+  // Returns the same.
+  int describe(int64_t entry, int begin, int end) const {
+    T box[2 * kMostAxes];
+    const int axis = enclose(begin, end, box);
     if (builder_.tree_.boxes) {
       T* to = result<T>(builder_.tree_.boxes) + entry * 2 * d_;
       for (int c = 0; c < 2 * d_; c += kStep) store(to + c, load(box + c, 2 * d_ - c), 2 * d_ - c);

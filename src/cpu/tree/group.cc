@@ -55,7 +55,8 @@ auto Groups<T>::order(const Batch& batch) const -> Order {
 template <class T>
 bool Groups<T>::queries_are_points() const {
   constexpr int kSamples = 16;
-  if (n_ != m_) return false;
+  // Points are kept apart by the sizes of their radii, which helps only queries that have such too.
+  if (n_ != m_ || (space_.point_radii.stride && !space_.radii.stride)) return false;
   const Tree<T> tree = this->tree({});
   const T* queries = Batch{}.start<T>(space_.queries);
   for (int64_t s = 0; s < kSamples; ++s) {
@@ -210,10 +211,10 @@ void Group<T>::walk_image(uint32_t wanted, const Herd<T>* herd, const Take& take
   Tree<T> tree = tree_;
   tree.d = probe.d;
   int found = 0;
-  const int floor = meets_once && hits_.code == images.centre() ? first : 0;
+  Places regular = part.regular;
+  if (meets_once && hits_.code == images.centre()) regular.begin = std::max(regular.begin, first);
   const auto flush = [&] { hits_.count = std::exchange(found, 0), hand_over(!herd, take); };
   const auto visit = [&](int first, int end, uint32_t lanes, V high) JAXOPS_LAMBDA {
-    if (end <= floor) return;
     // All are measured before any is stored, since a store's place depends on those before it.
     V states[kLeafRows];
     const T* rows = tree.rows + int64_t{first} * probe.d;
@@ -234,7 +235,7 @@ void Group<T>::walk_image(uint32_t wanted, const Herd<T>* herd, const Take& take
   };
   const TreeWalk walk(tree, probe, bar_, herd, spheres_);
 #pragma GCC unroll 1
-  for (int turn = 0; turn < 2; ++turn) walk.run(turn ? part.with_nan : part.regular, wanted, visit);
+  for (int turn = 0; turn < 2; ++turn) walk.run(turn ? part.with_nan : regular, wanted, visit);
   if (found) flush();
 }
 

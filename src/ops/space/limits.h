@@ -38,9 +38,13 @@ struct Limits {
     return query_radii[query] + (point_radii.varies ? 0 : point_radii[0]);
   }
 
+  JAXOPS_INLINE int box_of(int32_t segment) const {
+    return segment > 0 && segment < boxes ? segment : 0;
+  }
+
   // Only a search for the nearest needs the rows with NaN.
   JAXOPS_INLINE TreePart part_of(const Tree<T>& tree, int32_t segment, bool needs_nan) const {
-    const int box = segment > 0 && segment < boxes ? segment : 0;
+    const int box = box_of(segment);
     if (!point_segments.varies)
       return {segment, box, {0, tree.m && point_segments[0] == segment ? tree.m : 0}, {}};
     const auto run = [&](int64_t kind) {
