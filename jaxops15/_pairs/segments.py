@@ -91,7 +91,7 @@ class BySegment:
         return jnp.where(places < self._points.shape[-1], indices, places)
 
     def _sorted(self, array: Array, order: Array | None) -> Array:
-        if order is None or array.shape[self._rank] != order.shape[-1]:
+        if order is None or array.shape[self._rank] != order.shape[-1] or order.shape[-1] == 0:
             return array
         return take(array, order, self._rank)
 
