@@ -48,7 +48,7 @@ def _stacked() -> list[np.ndarray]:
 
 
 def _lists() -> Case:
-    def ours(room: int | None, x: Array, ids: Array, box: Array, periodic: Array) -> Any:
+    def ours(room: int | None, x: Any, ids: Any, box: Any, periodic: Any) -> Any:
         return jaxops15.radius_pairs(x, _CUTOFF, room, box=box, periodic=periodic, segment_ids=ids)
 
     compiled = functools.cache(
@@ -127,7 +127,7 @@ def _density_gradient(x: Array, **options: Any) -> Array:
     return jax.grad(lambda x: _density(x, **options).sum())(x)
 
 
-def _smoothing(x: Array, radii: dict[str, Array]) -> Array:
+def _smoothing(x: Array, radii: dict[str, Any]) -> Array:
     def weight(r: Array, *_: Any) -> Array:
         return 1 / (1 + r @ r)
 
@@ -147,7 +147,7 @@ def _radii(name: str, draw: Function, sides: tuple[str, ...], peer: str) -> Case
     def inputs() -> list[np.ndarray]:
         rng = np.random.default_rng(0)
         x, radii = rng.uniform(0, side, (count, 3)), draw(rng.uniform(size=count))
-        sums = sum(rng.permutation(radii) for _ in sides)
+        sums = np.sum([rng.permutation(radii) for _ in sides], 0)
         return [np.float32(x), np.float32(radii * (50 / (4.2 * (sums**3).mean())) ** (1 / 3))]
 
     def options(radii: Any) -> dict[str, Any]:
@@ -206,7 +206,11 @@ def _water() -> Case:
     @jax.jit
     def forces(x: Array, rows: Array, exclude: Array | None) -> Array:
         def total(x: Array) -> Array:
-            options = {"exclude_self": True, "exclude": exclude, "box": side * spacing}
+            options: dict[str, Any] = {
+                "exclude_self": True,
+                "exclude": exclude,
+                "box": side * spacing,
+            }
             return jaxops15.radius_reduce(energy, x, x, cutoff, rows, rows, **options).sum()
 
         return -jax.grad(total)(x)
@@ -250,8 +254,8 @@ def cases(gpu: bool) -> Iterator[Case]:
         "one radius in 1000 is 30 times the rest": lambda u: np.where(u < 1e-3, 30, 1.0),
     }
     all_sides = ("radius",), ("point_radius",), ("radius", "point_radius")
-    for spread, sides, peer in itertools.product(
+    for (name, draw), sides, peer in itertools.product(
         spreads.items(), all_sides, ("equal radii", "one number")
     ):
-        yield _radii(*spread, sides, peer)
+        yield _radii(name, draw, sides, peer)
     yield _water()

@@ -104,7 +104,7 @@ def energies_and_forces(potential: Potential, atoms: Atoms) -> tuple[Array, Arra
 def structure(rng: np.random.Generator, directions: int) -> Atoms:
     """A shaken piece of an alloy that repeats in so many directions."""
     gold, cells = rng.uniform(), rng.integers(1, 3, 3) if directions else np.full(3, 2)
-    corners = np.indices(cells).reshape(3, -1).T
+    corners = np.indices([*cells]).reshape(3, -1).T
     sites = (corners[:, None] + np.r_[np.zeros((1, 3)), (1 - np.eye(3)) / 2]).reshape(-1, 3)
     if not directions:
         sites = sites[np.linalg.norm(sites - 0.6, axis=1).argsort()[: rng.integers(2, 25)]]

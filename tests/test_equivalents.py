@@ -16,7 +16,7 @@ from processes import ROOT
 pytestmark = pytest.mark.docs
 
 PAGE = (ROOT / "docs" / "equivalents.md").read_text()
-LIBRARIES = "PyTorch", "SciPy", "KeOps", "ASE", "libnd4j"
+LIBRARIES = "PyTorch", "SciPy", "KeOps", "ASE", "Graphs and point clouds", "libnd4j"
 
 
 def rows(section):

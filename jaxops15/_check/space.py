@@ -1,6 +1,7 @@
 """The families of trees, radii, boxes and segments."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +49,7 @@ def families(rng: np.random.Generator, rows: int) -> Iterator[Family]:
     radii, boxes = np.float32(0.101 + 0.0251 * (np.arange(rows) % 4)), np.float32([np.eye(3)] * 3)
 
     def by_segments(x: Array) -> Array:
-        options = {"box": boxes, "segment_ids": ids}
+        options: dict[str, Any] = {"box": boxes, "segment_ids": ids}
         pairs = jaxops15.radius_pairs(x, radii, rows * rows // 16, point_radius=radii, **options)
         squares = (jaxops15.pair_displacements(x, pairs, **options) ** 2).sum(1)
         return some(jax.ops.segment_sum(squares, pairs.i, rows))

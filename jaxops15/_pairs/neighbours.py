@@ -79,7 +79,7 @@ class BruteForce:
             found = kernel(
                 self.queries, self.points, self.present, excluded, *self.weights, call=call
             )
-            found = less_excluded(Neighbors(*found), k, choice, self.m)
+            found = [*less_excluded(Neighbors(*found), k, choice, self.m)]
         return finished(self.unsorted(Neighbors(*found)), self.m, self.choice)
 
     def unsorted(self, found: Neighbors) -> Neighbors:

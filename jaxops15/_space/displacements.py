@@ -103,7 +103,8 @@ def _displacements(given: Points, i: Array, j: Array, shifts: Array, fill_value:
         has_box = (ids >= 0) & (ids < vectors.shape[-3])
         vectors = jnp.where(has_box[..., None, None], cells.of_rows(vectors, ids), jnp.nan)
     vectors = jnp.where(shifts[..., None] == 0, 0, vectors)
-    ends = images.displacement(*(segments.take(points, a, rank) for a in (i, j)), shifts, vectors)
+    first, second = (segments.take(points, a, rank) for a in (i, j))
+    ends = images.displacement(first, second, shifts, vectors)
     ends = jnp.where(jnp.isnan(vectors).any((-2, -1))[..., None], jnp.nan, ends)
     is_pair = (i < m) & (j < m)
     return arguments.rounded(

@@ -111,7 +111,7 @@ def radius_reduce(
     static = _Static(
         function, reduce, twins_in(x, y), is_own_tree and asked is None and not request.mutual
     )
-    given = Arguments(*map(jax.tree.leaves, sides), shared=closure)
+    given = Arguments(jax.tree.leaves(sides[0]), jax.tree.leaves(sides[1]), shared=closure)
     if requests.takes_tree(_SPEC, None, tree):
         requests.require_few_images(_SPEC, request)
         found = _reduce(static, request, given)
@@ -222,10 +222,10 @@ def _near(space: spaces.Space, queries: Array, points: Array) -> Near:
     def of_box(a: Array) -> Array:
         return jnp.broadcast_to(a, (queries.shape[0], *a.shape[1:])) if tree.has_boxes else a[0]
 
-    if point_radii.shape[0] == 1:
-        radii, point_radii = radii + point_radii, None
+    are_alike = point_radii.shape[0] == 1
+    radii = radii + point_radii if are_alike else radii
     is_uniform = radii.shape[0] == 1
-    is_symmetric = (is_uniform and point_radii is None) or choice.has_one_radius
+    is_symmetric = (is_uniform and are_alike) or choice.has_one_radius
     return Near(
         queries=queries,
         points=points,
@@ -234,7 +234,7 @@ def _near(space: spaces.Space, queries: Array, points: Array) -> Near:
         own_images=own_images,
         radius=radii if is_uniform else jnp.zeros(1, radii.dtype),
         radii=None if is_uniform else radii,
-        point_radii=point_radii,
+        point_radii=None if are_alike else point_radii,
         segments=None if tree.segments is None else Segments(choice.query_segments, tree.segments),
         lattice=of_box(cell.vectors),
         boxes=jax.lax.stop_gradient(space.cell.vectors),

@@ -192,7 +192,7 @@ def _longest(radii: tuple[Array, Array], choice: Choice, tree: Points) -> Array:
     boxes = tree.lattice.shape[-3] if tree.has_boxes else 1
 
     def greatest(values: Array, ids: Array | None) -> Array:
-        if not tree.has_boxes or values.shape[-1] == 1:
+        if ids is None or not tree.has_boxes or values.shape[-1] == 1:
             return values.max(-1, keepdims=True, initial=0)
 
         def of_batch(values: Array, ids: Array) -> Array:

@@ -261,9 +261,11 @@ def _validated(spec: Spec, given: Points, call: Call) -> Points:
         named["segment_ids"] = "m", choice.as_segments(ids)
     arrays = shapes.aligned(spec, named)
     points = mesh_axes.gathered(arrays.pop("points"), (-2, -1))
-    present, *ids = map(mesh_axes.gathered, arrays.values())
+    arrays = {name: mesh_axes.gathered(a) for name, a in arrays.items()}
 
-    unsorted = Points(points, present, segments=next(iter(ids), None), periodic=given.periodic)
+    unsorted = Points(
+        points, arrays["where"], segments=arrays.get("segment_ids"), periodic=given.periodic
+    )
     if not given.periodic:
         return unsorted
     vectors, cell = cells.of_boxes(given.boxes, given.sheared, call.dtype, points.ndim - 2)

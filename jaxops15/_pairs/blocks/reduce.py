@@ -51,7 +51,7 @@ class _Blocks:
         states = self._start(operands)
         if 0 not in extents:
             sizes = self._tile_sizes(operands, extents, whole_axes)
-            spans = pairs.segments and segments.spans(pairs.segments.x, pairs.segments.y)
+            spans = segments.spans(ids.x, ids.y) if (ids := pairs.segments) else None
             states = tiles.fold(extents, sizes, pairs.y_indices.dtype, visit, states, spans)
         finished = (self.reduction.reducer.finish(state, pairs) for state in states)
         both = zip(finished, formula.values, strict=True)

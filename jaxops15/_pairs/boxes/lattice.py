@@ -99,10 +99,9 @@ def _as_array(function: str, name: str, value: Any) -> Any:
 def _with_flags(box: Any, flags: Any, d: int) -> Boxes:
     if isinstance(flags, np.ndarray) and flags.ndim < 2:
         return Boxes(box, (*np.broadcast_to(flags, d).astype(bool).tolist(),))
-    if isinstance(flags, np.ndarray) and arguments.is_at_hand(box):
-        xp, box = np, np.asarray(jax.device_get(box))
-    else:
-        xp, box = jnp, jnp.asarray(box)
+    is_known = isinstance(flags, np.ndarray) and arguments.is_at_hand(box)
+    box = np.asarray(jax.device_get(box)) if is_known else jnp.asarray(box)
+    xp = box.__array_namespace__()
     vectors = as_matrix(box if jnp.issubdtype(box.dtype, jnp.floating) else box.astype(float), d)
     rank = max(vectors.ndim, flags.ndim + 1)
     vectors, flags = (

@@ -179,10 +179,8 @@ def _distances(static: _Static, box: Any, x1: Any, x2: Any) -> Array:
         return autodiff.with_derivatives(jnp.where(reaches >= 0, inside, jnp.nan), moved)
 
     def local(x1: Array, x2: Array, vectors: Array, *own: Array) -> Array:
-        vectors, *own = (
-            a[..., None, :, :] if a.ndim > x1.ndim else a[..., None, :] for a in (vectors, *own)
-        )
-        measure = functools.partial(_to_nearest, call, upright, vectors, Finder(*own))
+        vectors, *parts = (jnp.expand_dims(a, x1.ndim - 1) for a in (vectors, *own))
+        measure = functools.partial(_to_nearest, call, upright, vectors, Finder(*parts))
         if paired:
             return measure(x1[..., None, :], x2[..., None, :])[..., 0]
         return scan(measure, x1, x2)[..., 0]

@@ -47,6 +47,7 @@ class KernelSum:
         return logsumexp.log_total(*self._exponentials())[..., None]
 
     def product(self, v: Array, normalize: bool) -> Array:
+        of_x: Array | None
         is_selective = self.choice.exclude is not None or self.choice.point_segments is not None
         if isinstance(self.kernel, Traced) and normalize and is_selective:
             # Each query has other points, and so another heaviest one.

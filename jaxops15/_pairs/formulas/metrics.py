@@ -186,7 +186,7 @@ def _among(
         is_near = not radii or distance <= given.x[1] + given.y[1]
         return Outcome(is_near, False, [jnp.int32(1) if reducer is SUM else distance])
 
-    given = Arguments(*sides, shared=functions.unbatched(metric, pairs.rank))
+    given = Arguments(sides[0], sides[1], shared=functions.unbatched(metric, pairs.rank))
     return primitive.reduce(*Reduction.trace(pairs, given, value, reducer, metric.function.origin))[
         0
     ]

@@ -73,8 +73,15 @@ def pair_reduce(
     x, y = read_side(_NAME, "x", x), read_side(_NAME, "y", y)
     function, closure = functions.trace(_NAME, "f", f, *jax.tree.map(functions.row_of, (x, y)))
     x, y = jax.tree.leaves(x), jax.tree.leaves(y)
-    options = {"exclude_self": exclude_self, "exclude": exclude, "segment_ids": segment_ids}
-    chosen = choice.read(_SPEC, y[0].shape[0], where=where, query_where=query_where, **options)
+    chosen = choice.read(
+        _SPEC,
+        y[0].shape[0],
+        where=where,
+        query_where=query_where,
+        segment_ids=segment_ids,
+        exclude=exclude,
+        exclude_self=exclude_self,
+    )
     require_rows(_NAME, chosen, x=x[0].shape[0], y=y[0].shape[0])
     found = _reduce(function, reduce, twins, chosen, x, y, closure)
     return jax.tree.unflatten(function.results, found)
