@@ -102,9 +102,8 @@ def require_few_images(spec: Spec, request: Request) -> None:
     if not tree.periodic or chosen.radius is None:
         return cells.require_few_images(spec, tree.boxes, None)
     sides = [(chosen.radius, chosen.query_where, chosen.query_segments)]
-    sides += [(chosen.point_radius, tree.present, tree.segments)] * (
-        chosen.point_radius is not None
-    )
+    if chosen.point_radius is not None:
+        sides.append((chosen.point_radius, tree.present, tree.segments))
     # Of several boxes, each has at least the least radius, and a shared one has the greatest.
     known = (radii.of_used_rows(*side) for side in sides)
     extreme = np.min if tree.has_boxes else np.max

@@ -98,9 +98,9 @@ class Space(NamedTuple):
         usable = cells.of_rows(self.reaches[..., 0] >= 0, ids)
         if ids is None:
             return usable
-        return (ids < 0) | (
-            usable & (ids < self.reaches.shape[-2]) if self.tree.has_boxes else usable
-        )
+        if self.tree.has_boxes:
+            usable &= ids < self.reaches.shape[-2]
+        return usable | (ids < 0)
 
     @property
     def usable(self) -> Array:
@@ -114,35 +114,22 @@ class Space(NamedTuple):
         if not tree.periodic:
             return indices, None
         rank, metric = indices.ndim - 2, dict(self.call.attributes)["metric"]
-        ends = (
-            segments.take(tree.positions(self.call.dtype), indices, rank)
-            - self.inside[..., None, :]
-        )
-        signs = jnp.where(
-            indices < shapes.own_points(True, indices.shape[-2], rank)[..., None], -1, 1
-        )
+        points = segments.take(tree.positions(self.call.dtype), indices, rank)
+        ends = points - self.inside[..., None, :]
+        is_earlier = indices < shapes.own_points(True, indices.shape[-2], rank)[..., None]
 
-        def local(ends: Array, indices: Array, signs: Array, *own: Array) -> Array:
+        def local(ends: Array, indices: Array, is_earlier: Array, *own: Array) -> Array:
             *parts, reaches = (jnp.expand_dims(a, rank + 1) for a in own)
             ends = jnp.where(indices[..., None] < 0, 0, ends)
-            shifts = Finder(*parts).shifts(ends, metric, signs.astype(ends.dtype))
+            shifts = Finder(*parts).shifts(ends, metric, 1 - 2 * is_earlier.astype(ends.dtype))
             numbers = (shifts.astype(jnp.int32) * images.strides(reaches)).sum(-1, jnp.int32)
-            return jnp.where(
-                (abs(shifts) <= reaches.astype(shifts.dtype)).all(-1), numbers, _NO_IMAGE
-            )
+            is_within = (abs(shifts) <= reaches.astype(shifts.dtype)).all(-1)
+            return jnp.where(is_within, numbers, _NO_IMAGE)
 
-        finder = self.of_queries(Finder.of(self.cell.vectors, tree.periodic, metric, self.reaches))
+        finder = Finder.of(self.cell.vectors, tree.periodic, metric, self.reaches)
+        given = ends, indices, is_earlier, *self.of_queries((*finder, self.reaches))
         text = "nkd,nk,nk,ndd,ndd,nd,nd,nd->nk"
-        return indices, mesh_axes.per_batch(
-            local,
-            text,
-            ends,
-            indices,
-            signs,
-            *finder,
-            self.of_queries(self.reaches),
-            splittable="n",
-        )
+        return indices, mesh_axes.per_batch(local, text, *given, splittable="n")
 
 
 def prepare(spec: Spec, request: Request, sort: bool = True) -> Space:
@@ -171,17 +158,16 @@ def prepare(spec: Spec, request: Request, sort: bool = True) -> Space:
         inside, wraps = (
             (tree.positions(call.dtype), tree.wraps)
             if mutual
-            else cells.wrap(inside, cell, tree.periodic, choice.query_segments)
+            else cells.wrap(
+                inside, cell, tree.periodic, choice.query_segments if tree.has_boxes else None
+            )
         )
         reaches = cells.reaches(jax.lax.stop_gradient(cell), tree.periodic, spec.metric, longest)
     else:
         cell, wraps = Cell(jnp.zeros((*(1,) * rank, 1, d, d), call.dtype)), None
         reaches = jnp.zeros((*(1,) * rank, 1, d), jnp.int32)
         reaches = reaches if longest is None else jnp.where(longest >= 0, reaches, -1)
-    asked = choice.query_where
-    if tree.has_boxes:
-        asked &= choice.query_segments < reaches.shape[-2]
-    if asked is not None:
+    if (asked := choice.query_where) is not None:
         inside = jnp.where(asked[..., None], inside, jnp.nan)
     call = call.with_attributes(metric=spec.metric, half=False, s=d * bool(tree.periodic))
     return Space(call, dtype, queries, choice, tree, inside, wraps, radii, cell, reaches, mutual)

@@ -76,7 +76,9 @@ def _differs(given: Points, stride: int) -> Array:
         else take(given.segments[..., None], index[..., None])[..., 0]
     )
     if given.cell:
-        points, wraps = cells.wrap(points, given.cell, given.periodic, ids)
+        points, wraps = cells.wrap(
+            points, given.cell, given.periodic, ids if given.has_boxes else None
+        )
         wrong |= unequal(points, take(given.inside, index[..., None]))
         wrong |= unequal(wraps, take(given.wraps, index[..., None]))
     regular = (order >= 0) & ~jnp.isnan(points).any(-1)

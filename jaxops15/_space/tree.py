@@ -278,7 +278,9 @@ def _placed(given: Points, dtype: np.dtype) -> Points:
     if not given.cell:
         return given
     points = jax.lax.stop_gradient(given.points).astype(dtype)
-    inside, wraps = cells.wrap(points, given.cell, given.periodic, given.segments)
+    inside, wraps = cells.wrap(
+        points, given.cell, given.periodic, given.segments if given.has_boxes else None
+    )
     return given.but(inside=inside, wraps=wraps)
 
 

@@ -65,7 +65,12 @@ def _within_int32(shifts: Any, basis: Any) -> Any:
 def wrap(
     points: jax.Array, cell: Cell, periodic: Flags, ids: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """As `lattice.wrap`, with the shifts in the user's basis."""
+    """As `lattice.wrap`, with the shifts in the user's basis.
+
+    With `ids`, each point has that box, and cannot be placed if there is none.
+    """
+    if ids is not None:
+        points = jnp.where((ids < cell.vectors.shape[-3])[..., None], points, jnp.nan)
     vectors = jax.lax.stop_gradient(cell.vectors)
     vectors, duals, basis = of_rows((vectors, lattice.dual(vectors, periodic), cell.basis), ids)
     inside, wraps = lattice.wrap(points, vectors, duals)

@@ -85,8 +85,12 @@ class Finder(NamedTuple):
         reaches = jnp.stack([*map(doubt, axes)])
 
         def offsets(number: Array) -> list[Array]:
-            own = images.shift_of(number, reaches).astype(ends.dtype)
-            return [signs * own[a] for a in axes]
+            """All cells try the same ones, but for their vectors that have no others."""
+            own = images.shift_of(number[..., None], arguments.with_rank(reaches, number.ndim + 1))
+            return [
+                jnp.where(self.reaches[..., a] > 0, signs * own[..., a].astype(ends.dtype), 0)
+                for a in axes
+            ]
 
         def step(number: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
             found = length(moved(rounded, offsets(number)))
@@ -95,8 +99,7 @@ class Finder(NamedTuple):
         def improved() -> Array:
             start = jnp.full_like(rounded_length, count // 2, jnp.int32), rounded_length
             numbers = jax.lax.fori_loop(jnp.int32(0), count, step, start)[0]
-            own = images.shift_of(numbers[..., None], arguments.with_rank(reaches, ends.ndim))
-            return jnp.stack([guess[a] + signs * own[..., a].astype(ends.dtype) for a in axes], -1)
+            return jnp.stack([a + b for a, b in zip(guess, offsets(numbers), strict=True)], -1)
 
         count = images.count(reaches)
         return jax.lax.cond(count > 1, improved, lambda: jnp.stack(guess, -1))
