@@ -110,6 +110,7 @@ def choices(x, y):
         jaxops15.radius_pairs(x, radius_among(x), PAIRS_PER_POINT * len(x), **own).j,
         jaxops15.knn(x, y, 1, method="brute", **options).distances,
         jaxops15.kernel_matmul(x, y, y, metric="euclidean", **options),
+        jaxops15.kernel_matmul(*jax.lax.stop_gradient((x, y)), y, metric="euclidean", **options),
     )
 
 
@@ -120,11 +121,13 @@ def plain_choices(x, y):
     near = jnp.linalg.norm(ends, axis=-1) <= radii["radius"][:, None] + radii["point_radius"]
     pairs = nearest_images(x, x)[2] & (ids[:, None] == ids) & ~np.eye(len(x), dtype=bool)
     squares = spring(y - x[:, None])
+    weights = jnp.where(counts, jnp.exp(-jnp.sqrt(squares)), 0)
     return (
         jax.vmap(jax.vmap(layer))(ends).sum(1, where=counts & near),
         jnp.nonzero(pairs, size=PAIRS_PER_POINT * len(x), fill_value=len(x))[1],
         jnp.sqrt(jnp.where(counts, squares, np.inf).min(1)),
-        jnp.matmul(jnp.where(counts, jnp.exp(-jnp.sqrt(squares)), 0), y, precision="highest"),
+        jnp.matmul(weights, y, precision="highest"),
+        jnp.matmul(jax.lax.stop_gradient(weights), y, precision="highest"),
     )
 
 

@@ -107,7 +107,10 @@ JAXOPS_INLINE int64_t split(Splittable<K> keys, K pivot, K* low, K* high) {
                              _mm512_mask_compress_epi32(__m512i(keys), mask, __m512i(keys)));
     return above;
   }
-  const unsigned bits = _mm512_cmpgt_epi64_mask(__m512i(keys), pivots);
+  // GCC 12 may spill a comparison's 8 bits and load 32, unless they pass through a register.
+  __mmask8 mask = _mm512_cmpgt_epi64_mask(__m512i(keys), pivots);
+  asm("" : "+r"(mask));
+  const unsigned bits = mask;
 #elif defined(__AVX2__) || defined(__aarch64__)
   const unsigned bits = bits_of(keys > pivot);
 #endif
