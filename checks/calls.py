@@ -142,8 +142,11 @@ def valid_call(
     name, signature = kernel.name, kernel.signature
     saved = _saved_call(name)
     # A handler takes sizes from its results, and a mean reads more operands than a sum does.
-    attributes = {k: v for k, v in saved.attributes.items() if k not in "".join(signature.results)}
+    unread = {"real_words", *"".join(signature.results)}
+    attributes = {k: v for k, v in saved.attributes.items() if k not in unread}
     attributes |= {"k": np.int64(2)} if name == "top_k" else {}
+    if "moving" in attributes:  # All but the weights' tangent are read.
+        attributes["moving"] = "g" * ("hvp" in name) + "xysbv"
     attributes |= ({"reduction": "mean"} if "reduction" in attributes else {}) | changes
 
     sizes = SIZES | sizes | ({"n": 1, "m": 1} if name == "paired" else {})
@@ -163,8 +166,6 @@ def valid_call(
         batch, sizes = (), sizes | {"b": 3}
         attributes["window"] = np.int64(1)
         patterns |= {1: 9, 3: 0, 5: np.arange(max(sizes["m"], 1)), 12: 0, 13: sizes["m"], 14: 0}
-    if name == "columns":
-        attributes["real_words"] = np.int64(jnp.dtype(dtype).itemsize // 4)
     if name.startswith("block_"):  # A GPU needs sorted rows.
         sizes |= {"b": sizes["m"], "c": sizes["d"], "e": sizes["d"]}
         patterns = {signature.in_place + 1: np.arange(max(sizes["m"], 1)) // 2 - 1}
@@ -181,11 +182,8 @@ def valid_call(
     )
     # It is that of the first result, unless that holds the operand's own elements.
     result_dtype = jnp.dtype(_DTYPES.get(saved.results[1 if name == "top_k" else 0], dtype))
-    call = Call(
-        result_dtype,
-        sum_axes=sum_axes,
-        attributes=(("k", 2), ("s", sizes["d"]), *attributes.items()),
-    )
+    sizing = {"k": 2, "s": sizes["d"], "real_words": jnp.dtype(dtype).itemsize // 4}
+    call = Call(result_dtype, sum_axes=sum_axes, attributes=(*sizing.items(), *attributes.items()))
     results = (ShapeDtypeStruct(r.shape, r.dtype) for r in signature.result_types(operands, call))
     return RawCall(
         operands,
