@@ -220,7 +220,6 @@ def assert_same(actual, expected):
 
 
 def test_one_program_serves_every_size(rng):
-
     def everything(x, wide, radii, ids, exclude):
         options = {"segment_ids": ids, "exclude": exclude}
         return (
@@ -232,6 +231,7 @@ def test_one_program_serves_every_size(rng):
 
     given = scene(rng, "mutual segments radii exclude", m=37)
     args = given.points, np.tile(given.points, 3), given.radius, *given.options.values()
+    args = jax.device_put(args)
     specs = jax.export.symbolic_args_specs(args, ("m, _", "m, _", "m", "m", "m, _"))
     program = jax.export.export(jax.jit(everything), disabled_checks=export_checks())(*specs)
     assert_same(program.call(*args), jax.jit(everything)(*args))
