@@ -13,7 +13,7 @@ from paths import gpu, kind_of, traced
 from table import FUNCTIONS
 
 import jaxops15
-from jaxops15._check import comparison, families
+from jaxops15._check import comparison, families, space
 from jaxops15._jit.backends import BACKENDS
 
 
@@ -48,7 +48,8 @@ def test_this_machine_passes(monkeypatch, capsys):
 @pytest.mark.tooling
 def test_it_calls_every_public_function(monkeypatch):
     spies = {name: mock.Mock(wraps=getattr(jaxops15, name)) for name in FUNCTIONS}
-    monkeypatch.setattr(families, "jaxops15", types.SimpleNamespace(**spies))
+    for module in (families, space):
+        monkeypatch.setattr(module, "jaxops15", types.SimpleNamespace(**spies))
     for each in families.all_families(families.FEW_ROWS):
         jax.eval_shape(lambda *arrays, call=each.ours: call(*arrays), *each.arrays)
     assert [name for name, spy in spies.items() if not spy.called] == []
