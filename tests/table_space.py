@@ -6,6 +6,7 @@ import numpy as np
 from table_row import Op, in_one, positive
 
 import jaxops15
+from jaxops15._core.mesh_axes import whole
 
 # Without x64, JAX rounds a Python number to float32, so those of the table are exact in it.
 BOX, NEAREST, PAIRS_PER_POINT = 1.875, 4, 32
@@ -105,13 +106,14 @@ def choices(x, y):
     options, radii = chosen(x, y)
     box = BOX * jnp.stack([jnp.eye(3), shear()]).astype(x.dtype)
     own = {"segment_ids": options["segment_ids"][0], "box": box}
-    return (
+    results = (
         jaxops15.radius_reduce(layer, x, y, box=box, **radii, **options),
         jaxops15.radius_pairs(x, radius_among(x), PAIRS_PER_POINT * len(x), **own).j,
         jaxops15.knn(x, y, 1, method="brute", **options).distances,
         jaxops15.kernel_matmul(x, y, y, metric="euclidean", **options),
         jaxops15.kernel_matmul(*jax.lax.stop_gradient((x, y)), y, metric="euclidean", **options),
     )
+    return tuple(map(whole, results))  # As a list of pairs is, so that they can be joined.
 
 
 def plain_choices(x, y):
