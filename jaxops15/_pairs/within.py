@@ -44,6 +44,11 @@ class _Operands(NamedTuple):
     excluded: Array
     weights: Array | None = None
 
+    @property
+    def batch(self) -> tuple[Any, ...]:
+        rank = self.queries.ndim - 2
+        return jnp.broadcast_shapes(*(a.shape[:rank] for a in jax.tree.leaves(self)))
+
     def fold(
         self,
         visit: Callable[[Tile, Array, Array, Array, _T], _T],
@@ -57,8 +62,7 @@ class _Operands(NamedTuple):
         A query meets its points in ascending order.
         """
         rank, m = self.queries.ndim - 2, self.points.shape[-2]
-        batch = jnp.broadcast_shapes(*(a.shape[:rank] for a in jax.tree.leaves(self)))
-        extents = [*batch, self.queries.shape[-2], m]
+        extents = [*self.batch, self.queries.shape[-2], m]
         dtype = jnp.result_type(self.radii)
         # The last bits of distances from products are not those of knn.
         call = Call(dtype).with_attributes(**metric, by_differences=True)
@@ -87,9 +91,8 @@ class _Operands(NamedTuple):
 
     def for_queries(self, fill: Any, dtype: Any, *columns: Any) -> Array:
         """Inside shard_map, it varies over the mesh as the operands do."""
-        rank = self.queries.ndim - 2
-        batch = jnp.broadcast_shapes(*(a.shape[:rank] for a in jax.tree.leaves(self)))
-        return jnp.full_like(self.queries, fill, dtype, (*batch, self.queries.shape[-2], *columns))
+        shape = (*self.batch, self.queries.shape[-2], *columns)
+        return jnp.full_like(self.queries, fill, dtype, shape)
 
 
 def _neighbours(*operands: Array, k: int, half: bool, sum_axes: tuple, **options: Any) -> Any:
@@ -171,6 +174,7 @@ class Within:
     def __init__(self, search: BruteForce) -> None:
         self._search, choice = search, search.order.choice
         self._radii = choice.radii(search.spec, search.dtype, search.call.dtype)
+        self._sides = choice, search.queries, search.points, self._radii  # For a user's metric.
         of_queries, of_points = search.choice.radii(search.spec, search.dtype, search.call.dtype)
         self._own_radii = of_queries
         is_bad = choice.has_bad_radius(of_queries, of_points)
@@ -191,8 +195,7 @@ class Within:
     def counts(self, half: bool = False) -> Array:
         search = self._search
         if search.metric:
-            sides = search.order.choice, search.queries, search.points, self._radii
-            return search.order.unsorted(users.count(search.spec, search.metric, *sides))
+            return search.order.unsorted(users.count(search.spec, search.metric, *self._sides))
         return search.order.unsorted(self._run(_NEIGHBOURS, k=0, half=half)[2])
 
     def neighbours(self, k: int) -> tuple[Neighbors, Array]:
@@ -207,9 +210,8 @@ class Within:
                 jnp.where(near, found.distances, jnp.inf), jnp.where(near, found.indices, search.m)
             )
         elif search.metric:
-            sides = search.order.choice, search.queries, search.points, self._radii
             found = search.unsorted(
-                Neighbors(*users.nearest(search.spec, search.metric, k, *sides))
+                Neighbors(*users.nearest(search.spec, search.metric, k, *self._sides))
             )
             counts = self.counts()
         else:
