@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 _COMPARED = 2000
 
 
-def _points(m: int, clustered: bool, seed: int = 0) -> np.ndarray:
+def cloud(m: int, clustered: bool, seed: int = 0) -> np.ndarray:
     rng = np.random.default_rng(seed)
     if not clustered:
         return rng.random((m, 3), np.float32)
@@ -70,7 +70,7 @@ def _nearest(name: str, inputs: Function, k: int, reused: bool, target: float | 
 def cases(gpu: bool) -> Iterator[Case]:
     for power, clustered in ((6, False), (6, True), (5, False)):
         name = f"knn by tree, 16 of 10^{power} {'clustered' if clustered else 'uniform'} points"
-        inputs = functools.partial(lambda *a: [_points(*a)] * 2, 10**power, clustered)
+        inputs = functools.partial(lambda *a: [cloud(*a)] * 2, 10**power, clustered)
         yield _nearest(name, inputs, 16, False, 8 if power == 6 else None)
     name = "knn by tree, 1 of 10^5 for 10^5 others, tree reused"
-    yield _nearest(name, lambda: [_points(10**5, False, seed) for seed in (1, 2)], 1, True, 3)
+    yield _nearest(name, lambda: [cloud(10**5, False, seed) for seed in (1, 2)], 1, True, 3)

@@ -14,6 +14,7 @@ from benchmarks import (
     reductions,
     rows,
     space,
+    summaries,
     wide,
 )
 from benchmarks.case import Case
@@ -30,6 +31,7 @@ def all_cases(gpu: bool) -> list[Case]:
         space,
         particles,
         choices,
+        summaries,
         networks,
         wide,
         elementwise,

@@ -27,6 +27,7 @@ SIZES = {"n": 5, "m": 7, "d": 3, "i": 6, "r": 4}
 _SAVED = pathlib.Path(__file__).parents[1] / "tests" / "saved"
 _DTYPES = {"i1": "bool", "i32": "int32"}  # Any other is the call's floating type.
 _SEARCHES = "tree_neighbours", "tree_pairs", "tree_neighbours_v2", "tree_pairs_v2"
+_SUMMARIES = "pair_histogram", "radius_components", "farthest_points"
 _PLACEHOLDERS = {
     "kernel_sum_vjp_v": (6, 7),
     "kernel_sum_jvp": (5,),
@@ -116,14 +117,15 @@ class _SavedCall(NamedTuple):
 @functools.cache
 def _saved_call(name: str) -> _SavedCall:
     """The first Euclidean one, with the operands of the longest."""
-    is_extended = HANDLED[name].signature.announces
+    is_extended = HANDLED[name].signature.announces and name not in _SUMMARIES
     file = f"{target('tree_pairs_v2')}.choices" if is_extended else target(name)
     with np.load(_SAVED / f"{file}.npz") as saved:
         lines = jax.export.deserialize(bytearray(saved["program"])).mlir_module().splitlines()
     calls = [_SavedCall.parse(line) for line in lines if f"@{target(name)}(" in line]
-    calls = [c for c in calls if "by_columns" not in c.attributes]
-    for call in calls:  # Random spans would have no defined result.
-        call.attributes.pop("spans", None)
+    calls = [c for c in calls if "by_columns" not in c.attributes] or calls
+    for call in calls:  # Random spans or columns would have no defined result.
+        for attribute in "spans", "by_columns", "mutual":
+            call.attributes.pop(attribute, None)
     first = next(c for c in calls if c.attributes.get("metric", "euclidean") == "euclidean")
     return first._replace(operands=max((c.operands for c in calls), key=len))
 
@@ -142,7 +144,7 @@ def valid_call(
     name, signature = kernel.name, kernel.signature
     saved = _saved_call(name)
     # A handler takes sizes from its results, and a mean reads more operands than a sum does.
-    unread = {"real_words", *"".join(signature.results)}
+    unread = {"real_words", "measured", "periodic", *"".join(signature.results)}
     attributes = {k: v for k, v in saved.attributes.items() if k not in unread}
     attributes |= {"k": np.int64(2)} if name == "top_k" else {}
     if "moving" in attributes:  # All but the weights' tangent are read.
@@ -157,11 +159,14 @@ def valid_call(
         {1: True, 2: 0} if name == "tree" else {}
     )  # It stores absent rows as NaN.
     # A result is defined only if the boxes hold the rows, and offsets are true.
-    if name in (*_SEARCHES, "tree_stretch"):
+    if name in (*_SEARCHES, *_SUMMARIES, "tree_stretch"):
         sizes |= {"l": -(-sizes["m"] // 8), "f": 4, "t": 2, "o": sizes["n"] + 1}
         patterns = {3: 1, 6: np.repeat([0, 1], max(sizes["d"], 1))}
         patterns |= {8: 0, 9: 0, 11: 1} if signature.announces else {}
         patterns |= {signature.operands.index("o"): 0} if "pairs" in name else {}
+    if name in _SUMMARIES:  # Two of them take the queries for the points, and need every index.
+        sizes |= {"n": sizes["m"], "o": sizes["m"], "b": 3, "e": 4}
+        patterns[5] = np.arange(max(sizes["m"], 1))
     if name == "tree_stretch":  # Its batch is a core dimension, and its first query fills it.
         batch, sizes = (), sizes | {"b": 3}
         attributes["window"] = np.int64(1)

@@ -21,7 +21,10 @@ from jaxops15._rows.scans import cumsum, mean_var
 from jaxops15._rows.searching import searchsorted
 from jaxops15._rows.selection import argmax, argmin, top_k
 from jaxops15._rows.sorting import argsort, sort, sort_key_val
+from jaxops15._space.components import radius_components
 from jaxops15._space.displacements import pair_displacements
+from jaxops15._space.farthest import farthest_points
+from jaxops15._space.histogram import pair_histogram
 from jaxops15._space.knn import knn
 from jaxops15._space.pairs import RadiusPairs, radius_pairs
 from jaxops15._space.radius import RadiusNeighbors, radius_neighbors
@@ -47,6 +50,7 @@ __all__ = [
     "cumsum",
     "elementwise",
     "export_checks",
+    "farthest_points",
     "info",
     "kernel_logsumexp",
     "kernel_matmul",
@@ -56,10 +60,12 @@ __all__ = [
     "nanmedian",
     "nanquantile",
     "pair_displacements",
+    "pair_histogram",
     "pair_reduce",
     "paired_distances",
     "pdist",
     "quantile",
+    "radius_components",
     "radius_neighbors",
     "radius_pairs",
     "radius_reduce",

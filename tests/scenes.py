@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from plugins.sharing import jit_once
 from space import all_shifts
 
 SEGMENTS = 5
@@ -92,6 +93,7 @@ def scene(rng, features, n=70, m=90, d=3, radius=0.45):
         ids = rng.choice(np.arange(-1, SEGMENTS), rows, p=[0.1, 0.45, 0.02, 0.13, 0.2, 0.1])
         ids = np.where((ids >= 0) & ("alone" in features), SEGMENTS - 1, ids)
         positions = rng.uniform(-0.4, 1.3, (rows, d)).astype("float32")
+        positions[:, 2:] /= 8 if d > 8 else 1  # So that some pairs are near.
         if "segments" in features or "boxes" in features:
             positions[ids < 0] = np.nan
         return positions, ids, np.float32(radius * 30 ** -(rng.uniform(size=rows) ** 2))
@@ -119,3 +121,16 @@ def scene(rng, features, n=70, m=90, d=3, radius=0.45):
         exclude[::5, 0], exclude[::7, 1] = -1, m
         found = dataclasses.replace(found, options=options | {"exclude": exclude})
     return found
+
+
+def traced(call, given):
+    """`call(queries, points, radius, **options)`, in which equal arrays are still one object."""
+    leaves, layout = jax.tree.flatten((given.queries, given.points, given.radius, given.options))
+    arrays = {id(a): a for a in leaves}
+    places = [[*arrays].index(id(a)) for a in leaves]
+
+    def function(*own):
+        *args, options = jax.tree.unflatten(layout, [own[i] for i in places])
+        return call(*args, **options)
+
+    return jit_once(function)(*arrays.values())

@@ -133,6 +133,35 @@ def plain_choices(x, y):
     )
 
 
+def edges_among(points):
+    return jnp.arange(4) * (radius_among(points) / 4) + radius_among(points) / 4
+
+
+def histogram(x, y):
+    weights = x[:, 0], y[:, 1]
+    return jaxops15.pair_histogram(x, y, edges_among(y), weights=weights, box=BOX)
+
+
+def plain_histogram(x, y):
+    distances = jnp.linalg.norm(jax.lax.stop_gradient(nearest_images(x, y)[0]), axis=-1)
+    return jnp.histogram(distances, edges_among(y), weights=jnp.outer(x[:, 0], y[:, 1]))[0]
+
+
+def plain_components(x):
+    near = spring(nearest_images(x, x)[0]) <= (0.75 * radius_among(x)) ** 2
+    labels = jnp.arange(len(x))
+    for _ in range(len(x)):
+        labels = jnp.where(near, labels, len(x)).min(1)
+    return labels
+
+
+def plain_farthest(x):
+    squares, chosen = spring(nearest_images(x, x)[0]), [0]
+    for _ in range(NEAREST - 1):
+        chosen.append(squares[jnp.array(chosen)].min(0).argmax())
+    return jnp.array(chosen)
+
+
 SPACE = [
     Op(
         "build_tree",
@@ -164,5 +193,20 @@ SPACE = [
         plain_springs,
     ),
     Op("radius_reduce by blocks", by_blocks, positive(queries="n3", points="m3"), plain_blocks),
+    Op("pair_histogram", histogram, positive(queries="n3", points="m3"), plain_histogram),
+    Op(
+        "radius_components",
+        lambda x: jaxops15.radius_components(x, 0.75 * radius_among(x), box=BOX),
+        positive(points="n3"),
+        in_one(plain_components),
+        joins=True,
+    ),
+    Op(
+        "farthest_points",
+        lambda x: jaxops15.farthest_points(x, NEAREST, box=BOX),
+        positive(points="n3"),
+        in_one(plain_farthest),
+        joins=True,
+    ),
     Op("choices", choices, positive(queries="n3", points="m3"), in_one(plain_choices), joins=True),
 ]

@@ -11,7 +11,7 @@ import pytest
 from ase.neighborlist import natural_cutoffs, neighbor_list
 from plugins.sharing import expected_of, jit_once, once
 from probes import assert_trees_close
-from scenes import PERIODIC, scene
+from scenes import PERIODIC, scene, traced
 from space import assert_equal
 
 from jaxops15 import (
@@ -24,19 +24,6 @@ from jaxops15 import (
 )
 
 EVERYTHING = "boxes radii spheres exclude"
-
-
-def traced(call, given):
-    """`call(queries, points, radius, **options)`, in which equal arrays are still one object."""
-    leaves, layout = jax.tree.flatten((given.queries, given.points, given.radius, given.options))
-    arrays = {id(a): a for a in leaves}
-    places = [[*arrays].index(id(a)) for a in leaves]
-
-    def function(*own):
-        *args, options = jax.tree.unflatten(layout, [own[i] for i in places])
-        return call(*args, **options)
-
-    return jit_once(function)(*arrays.values())
 
 
 def as_rows(pairs):

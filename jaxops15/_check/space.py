@@ -10,7 +10,7 @@ from jax import Array
 
 import jaxops15
 from jaxops15._check.comparison import Family
-from jaxops15._check.samples import matrix, nearest_images, on_a_grid, some
+from jaxops15._check.samples import COMPARED_ROWS, matrix, nearest_images, on_a_grid, some
 
 
 def families(rng: np.random.Generator, rows: int) -> Iterator[Family]:
@@ -43,6 +43,39 @@ def families(rng: np.random.Generator, rows: int) -> Iterator[Family]:
         x,
         listed,
         lambda x: (matrix(x, x, nearest_images) <= 0.2) @ np.arange(rows),
+    )
+
+    edges = np.float32([0, 0.05, 0.125, 0.2])
+    yield Family(
+        "pair_histogram",
+        0,
+        x,
+        lambda x: jaxops15.pair_histogram(some(x), x, edges, box=1.0),
+        lambda x: np.histogram(matrix(x, x, nearest_images), edges)[0],
+    )
+
+    # Points are connected just if they are in the same one of 8 cubes.
+    yield Family(
+        "radius_components",
+        0,
+        x,
+        lambda x: some(jaxops15.radius_components(x + 8 * jnp.round(x), 1.0)),
+        lambda x: (matrix(x.round(), x.round()) == 0).argmax(1),
+    )
+
+    def exactly_farthest(x: np.ndarray) -> np.ndarray:
+        gaps, chosen = np.full(rows, np.inf), [0]
+        while len(chosen) < COMPARED_ROWS:
+            gaps = np.minimum(gaps, nearest_images(x[chosen[-1]], x))
+            chosen.append(int(gaps.argmax()))
+        return np.array(chosen)
+
+    yield Family(
+        "farthest_points",
+        0,
+        x,
+        lambda x: jaxops15.farthest_points(x, COMPARED_ROWS, box=1.0),
+        exactly_farthest,
     )
 
     ids = np.arange(rows, dtype=np.int32) % 3

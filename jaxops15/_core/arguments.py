@@ -35,6 +35,14 @@ def is_at_hand(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic | int | float)
 
 
+def from_nested(function: str, name: str, value: Any) -> Any:
+    """As `entry.from_host`, for a small array that may be written as a list."""
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        is_known = all(map(is_at_hand, jax.tree.leaves(value)))
+        value = np.asarray(value) if is_known else jnp.array(value)
+    return entry.from_host(function, name, value)
+
+
 def given(**arguments: Any) -> dict[str, Any]:
     """The optional arguments that are not None."""
     return {name: value for name, value in arguments.items() if value is not None}

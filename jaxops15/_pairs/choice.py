@@ -128,6 +128,12 @@ class Choice:
             of_points = jnp.where(self.where, of_points, 0)
         return of_queries, of_points
 
+    @property
+    def is_symmetric(self) -> bool:
+        """Once checked, for one set of rows: whether (i, j) and (j, i) have the same radius."""
+        given = jax.tree.leaves((self.radius, self.point_radius))
+        return self.has_one_radius or all(a.shape[-1] == 1 for a in given)
+
     @staticmethod
     def has_bad_radius(of_queries: Array, of_points: Array) -> Array:
         """(..., 1): whether one of those matters to all queries."""
@@ -189,6 +195,25 @@ def read_segments(function: str, segment_ids: Any) -> tuple[Any, Any]:
             own = _read_ids(function, first)
             return own, own if first is second else _read_ids(function, second)
     return (None if segment_ids is None else _read_ids(function, segment_ids),) * 2
+
+
+def count_segments(function: str, num_segments: Any, *ids: Any) -> int | None:
+    """For a result that has a row for each, as in `jax.ops.segment_sum`. None without segments."""
+    if ids[0] is None:
+        if num_segments is not None:
+            raise ValueError(f"{function}: num_segments needs segment_ids.")
+        return None
+    if num_segments is None:
+        if not all(map(arguments.is_at_hand, ids)):
+            raise TypeError(
+                f"{function}: num_segments is needed where segment_ids are traced, as under jit, "
+                "since the result has a row for each segment."
+            )
+        return max([0, *(int(a.max()) + 1 for a in jax.device_get(ids) if a.size)])
+    count = arguments.static_integer(function, "num_segments", num_segments)
+    if not 0 <= count < _TOO_LARGE:
+        raise ValueError(f"{function}: num_segments must be from 0 to 2^31 - 2, not {count}.")
+    return count
 
 
 def _read_ids(function: str, ids: Any) -> Any:

@@ -59,14 +59,37 @@ def widened(radius: ArrayLike, result: np.dtype, compute: np.dtype) -> Array:
     narrow = {np.dtype(a) for a in (result, *own) if np.dtype(a).itemsize < compute.itemsize}
     widest = length = given.astype(compute)
     for dtype in sorted(narrow, key=str):
-        widest = jnp.maximum(widest, _greatest_rounding_to(length, dtype))
+        widest = _at_least(widest, _greatest_rounding_to(length, dtype))
     if any(dtype.itemsize < 4 < compute.itemsize for dtype in narrow):
-        widest = _greatest_rounding_to(widest, np.dtype(np.float32))  # XLA may round twice.
+        # XLA may round twice.
+        widest = _at_least(widest, _greatest_rounding_to(widest, np.dtype(np.float32)))
     return widest
 
 
+def limits_of_bins(edges: Array, result: np.dtype, compute: np.dtype) -> Array:
+    """In the compute dtype: for each edge, the greatest distance that is rounded to less than it.
+
+    For the last, which belongs to its bin, it may be rounded to the edge itself.
+    """
+    is_last = jnp.arange(len(edges)) == jnp.asarray(len(edges)) - 1
+    nearest = jax.lax.optimization_barrier(edges.astype(compute))
+    wide = np.promote_types(arguments.compute_dtype(edges.dtype), compute)
+    edges, back = edges.astype(wide), nearest.astype(wide)
+    lower = bitcast(bitcast(nearest, f"int{8 * compute.itemsize}") - 1, compute)
+    limits = jnp.where(jnp.where(is_last, back <= edges, back < edges), nearest, lower)
+    if result.itemsize < compute.itemsize:
+        rounding = _greatest_rounding_to(limits.clip(max=float(jnp.finfo(result).max)), result)
+        limits = jnp.where(limits < jnp.inf, rounding, limits)
+    return jnp.where(jnp.where(is_last, edges < 0, edges <= 0), -1, limits)
+
+
+def _at_least(length: Array, other: Array) -> Array:
+    """The other does not count if it is NaN."""
+    return jnp.where(other > length, other, length)
+
+
 def _greatest_rounding_to(length: Array, dtype: np.dtype) -> Array:
-    """Of the numbers that round to no more than `length`, or else that itself.
+    """Of the numbers that round to no more than `length`, if that is finite.
 
     XLA may skip a conversion to a narrow type and back, so this is arithmetic.
     """
@@ -82,5 +105,4 @@ def _greatest_rounding_to(length: Array, dtype: np.dtype) -> Array:
     middle = (steps + 0.5) * 2.0**-narrow.nmant * power
     bits = bitcast(middle, bits.dtype)
     below = bitcast(bits - jnp.sign(bits), length.dtype)
-    greatest = jnp.where(steps % 2 == 0, middle, below)  # Ties go to the even one.
-    return jnp.where(greatest > length, greatest, length)
+    return jnp.where(steps % 2 == 0, middle, below)  # Ties go to the even one.

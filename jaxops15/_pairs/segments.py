@@ -55,7 +55,7 @@ class BySegment:
         self._points = self._queries if choice.has_one_segmentation else argsort(of_points)
         if choice.exclude_self and not choice.has_one_segmentation:
             own = shapes.own_points(True, of_queries.shape[-1], self._rank)[..., None]
-            choice = choice.but(exclude=_joined(own, choice.exclude), exclude_self=False)
+            choice = choice.but(exclude=joined(own, choice.exclude), exclude_self=False)
 
         arrays = {
             name: (self.points if core == "m" else self.queries)(a)
@@ -98,10 +98,10 @@ class BySegment:
 
 def _with_one_batch(*sides: Array) -> list[Array]:
     """Under vmap too. No kernel can then sum over batches whose segments differ."""
-    return jnp.split(_joined(*sides), [sides[0].shape[-1]], -1)
+    return jnp.split(joined(*sides), [sides[0].shape[-1]], -1)
 
 
-def _joined(*columns: Array | None) -> Array:
+def joined(*columns: Array | None) -> Array:
     given = [a for a in columns if a is not None]
     # Adding this broadcasts them, and splits them alike.
     like = sum(jnp.zeros_like(a[..., :0].sum(-1, keepdims=True), a.dtype) for a in given)
@@ -126,4 +126,4 @@ def as_operand(choice: Choice, n: Any, rank: int) -> tuple[Array, dict[str, Any]
     if choice.query_segments is not None:
         span = spans(choice.query_segments, choice.point_segments).astype(int)
     parts = [a for a in (own, choice.exclude, span) if a is not None]
-    return _joined(*parts) if parts[1:] else parts[0], {} if span is None else {"spans": True}
+    return joined(*parts) if parts[1:] else parts[0], {} if span is None else {"spans": True}

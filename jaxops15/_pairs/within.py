@@ -30,10 +30,10 @@ _T = TypeVar("_T")
 _TILE_PAIRS, _SEGMENTS_SAVING = {"cpu": 1 << 21, "gpu": 1 << 24}, 128
 # So many of a tile's near pairs are listed at a time.
 _LISTED = 2048
-_CORES = "nd,md,m,n,m,nx,ud"
+CORES = "nd,md,m,n,m,nx,ud"
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
     """Of sorted rows. `excluded` is as `segments.as_operand` makes it."""
 
     queries: Array
@@ -54,12 +54,14 @@ class _Operands(NamedTuple):
         visit: Callable[[Tile, Array, Array, Array, _T], _T],
         state: _T,
         one_batch: bool = False,
+        half: bool = False,
         spans: bool = False,
         **metric: Any,
     ) -> _T:
         """Calls `visit(tile, distances, which are near, the points' indices, state)`.
 
-        A query meets its points in ascending order.
+        A query meets its points in ascending order. With `half`, its first exclusion is of its own
+        point, and it meets only those after that.
         """
         rank, m = self.queries.ndim - 2, self.points.shape[-2]
         extents = [*self.batch, self.queries.shape[-2], m]
@@ -79,6 +81,7 @@ class _Operands(NamedTuple):
             distances = kernels.distances(queries, points, *weights, call=call)
             near = (distances <= radii[..., None] + point_radii) & present & tile.is_new
             near &= reference.admits(excluded[..., None, :], indices, spans)
+            near &= indices > excluded[..., :1] if half else True
             return visit(tile, distances, jnp.broadcast_to(near, tile.sizes), indices, state)
 
         if 0 in extents:
@@ -87,6 +90,9 @@ class _Operands(NamedTuple):
         fixed = dict.fromkeys(range(rank * one_batch), 1)
         sizes = tiles.sizes_for(extents, pairs // (_SEGMENTS_SAVING if spans else 1), fixed, spans)
         ends = self.excluded[..., -2:] if spans else None
+        if half:
+            own = self.excluded[..., :1]
+            ends = jnp.concatenate([own, own * 0 + m if ends is None else ends[..., 1:]], -1)
         return tiles.fold(extents, sizes, self.excluded.dtype, step, state, ends)
 
     def for_queries(self, fill: Any, dtype: Any, *columns: Any) -> Array:
@@ -95,14 +101,12 @@ class _Operands(NamedTuple):
         return jnp.full_like(self.queries, fill, dtype, shape)
 
 
-def _neighbours(*operands: Array, k: int, half: bool, sum_axes: tuple, **options: Any) -> Any:
-    """With `half`, only the points after a query's own count."""
-    given = _Operands(*operands)
+def _neighbours(*operands: Array, k: int, sum_axes: tuple, **options: Any) -> Any:
+    given = Operands(*operands)
     dtype, index, m = given.radii.dtype, given.excluded.dtype, given.points.shape[-2]
     longest = jnp.finfo(dtype).max
 
     def visit(tile: Tile, distances: Array, near: Array, indices: Array, state: tuple) -> tuple:
-        near &= _is_later(given, tile, indices) if half else True
         keys, labels, counts = (tile.cut(a, Role.X) for a in state)
         if k:
             more = jnp.where(near, 0 - jnp.minimum(distances, longest), -jnp.inf)
@@ -122,20 +126,13 @@ def _neighbours(*operands: Array, k: int, half: bool, sum_axes: tuple, **options
     return jnp.where(keys <= -longest, jnp.inf, 0 - keys), indices, counts
 
 
-def _is_later(given: _Operands, tile: Tile, indices: Array) -> Array:
-    return indices > tile.cut(given.excluded, Role.X)[..., :1]
-
-
-def _pairs(
-    offsets: Array, *operands: Array, k: int, half: bool, sum_axes: tuple, **options: Any
-) -> Any:
+def _pairs(offsets: Array, *operands: Array, k: int, sum_axes: tuple, **options: Any) -> Any:
     """Each query's pairs begin at its offset. Its first exclusion is of its own point."""
-    given = _Operands(*operands)
+    given = Operands(*operands)
     index, m = given.excluded.dtype, given.points.shape[-2]
 
     def visit(tile: Tile, _: Array, near: Array, indices: Array, state: tuple) -> tuple:
         slots, *lists = state
-        near &= _is_later(given, tile, indices) if half else True
         (height, width), counts = tile.sizes[-2:], near.sum(-1, index)
         ranks, first = cumsum(near.ravel().astype(index)), tile.cut(slots, Role.X)
         bases = (first - cumsum(counts, -1) + counts).ravel()
@@ -164,8 +161,8 @@ def _pairs(
 
 
 # As kernels, they are traced only once vmap has made its batches, and size their tiles for those.
-_NEIGHBOURS = Kernel("within", Signature(f"{_CORES}->nk,nk,n", "n", (1, 2)), _neighbours)
-_PAIRS = Kernel("pairs_within", Signature(f"n,{_CORES}->k,k", indices=(0, 1)), _pairs)
+_NEIGHBOURS = Kernel("within", Signature(f"{CORES}->nk,nk,n", "n", (1, 2)), _neighbours)
+_PAIRS = Kernel("pairs_within", Signature(f"n,{CORES}->k,k", indices=(0, 1)), _pairs)
 
 
 class Within:
@@ -183,14 +180,19 @@ class Within:
         # (..., n), or one for all.
         self.is_bad = is_bad if choice.spoilt is None else is_bad | search.choice.spoilt
 
-    def _run(self, kernel: Kernel, *first: Array, k: int, half: bool = False) -> Any:
+    def operands(self) -> tuple[list[Array], Call]:
+        """Those that make an `Operands`, and the call whose attributes its `fold` takes."""
         search, (radii, point_radii) = self._search, self._radii
         if (asked := search.order.choice.query_where) is not None:
             radii = jnp.where(asked, radii, jnp.nan)
         excluded, attributes = segments.as_operand(search.order.choice, search.n, search.rank)
         given = search.queries, search.points, search.present, radii, point_radii, excluded
-        call = search.call.with_attributes(k=k, half=half, **attributes)
-        return kernel(*jax.lax.stop_gradient((*first, *given, *search.weights)), call=call)
+        fixed = jax.lax.stop_gradient([*given, *search.weights])
+        return fixed, search.call.with_attributes(**attributes)
+
+    def _run(self, kernel: Kernel, *first: Array, k: int, half: bool = False) -> Any:
+        operands, call = self.operands()
+        return kernel(*first, *operands, call=call.with_attributes(k=k, half=half))
 
     def counts(self, half: bool = False) -> Array:
         search = self._search

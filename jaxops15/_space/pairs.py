@@ -90,16 +90,15 @@ def radius_pairs(
     name = _SPEC.function
     k = None if max_pairs is None else capacity.read(name, "max_pairs", max_pairs)
     arguments.require_choice(name, "overflow", overflow, ("error", "truncate"))
-    queries, tree, ids = requests.read_points(name, None, points, box, periodic, where, segment_ids)
-    if ids is not tree.segments:
-        raise TypeError(f"{name}: segment_ids must be one array, since the pairs are of one set.")
     options = {"point_radius": point_radius, "exclude_self": True, "exclude": exclude}
-    request = requests.read(_SPEC, queries, tree, ids, tree.present, radius=radius, **options)
-    if requests.takes_tree(_SPEC, None, tree):
+    request = requests.read_cloud(
+        _SPEC, points, box, periodic, where, segment_ids, radius=radius, **options
+    )
+    if requests.takes_tree(_SPEC, None, request.tree):
         requests.require_few_images(_SPEC, request)
         counted = _count_in_space(bool(half), request)
     else:
-        counted = _count_all(bool(half), tree.points, request.whole_choice)
+        counted = _count_all(bool(half), request.tree.points, request.whole_choice)
     totals = counted.totals
     if k is None:
         return _list_pairs(_room_for(totals), False, counted)

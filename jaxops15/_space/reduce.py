@@ -213,11 +213,7 @@ def _near(space: spaces.Space, queries: Array, points: Array) -> Near:
     assert space.radii
     radii, point_radii = space.radii
     reaches, cell = space.of_queries((space.reaches, space.cell))
-    strides, own_images = images.strides(reaches), None
-    if choice.exclude_self and tree.periodic and not space.mutual:
-        own = cells.converted(tree.wraps - space.query_wraps, cell.inverse)
-        numbers = (own * strides).sum(-1).astype(queries.dtype)
-        own_images = jnp.where((abs(own) <= reaches).all(-1), numbers, jnp.nan)
+    own_images = space.own_images if choice.exclude_self else None
 
     def of_box(a: Array) -> Array:
         return jnp.broadcast_to(a, (queries.shape[0], *a.shape[1:])) if tree.has_boxes else a[0]
@@ -225,13 +221,12 @@ def _near(space: spaces.Space, queries: Array, points: Array) -> Near:
     are_alike = point_radii.shape[0] == 1
     radii = radii + point_radii if are_alike else radii
     is_uniform = radii.shape[0] == 1
-    is_symmetric = (is_uniform and are_alike) or choice.has_one_radius
     return Near(
         queries=queries,
         points=points,
         shift=jnp.zeros(queries.shape[-1], queries.dtype),
-        strides=of_box(strides.astype(queries.dtype)),
-        own_images=own_images,
+        strides=of_box(images.strides(reaches).astype(queries.dtype)),
+        own_images=None if own_images is None else own_images.astype(queries.dtype),
         radius=radii if is_uniform else jnp.zeros(1, radii.dtype),
         radii=None if is_uniform else radii,
         point_radii=None if are_alike else point_radii,
@@ -244,7 +239,7 @@ def _near(space: spaces.Space, queries: Array, points: Array) -> Near:
         has_boxes=tree.has_boxes,
         periodic=bool(tree.periodic),
         has_one_side=space.mutual,
-        mutual=space.mutual and is_symmetric,
+        mutual=space.mutual and choice.is_symmetric,
     )
 
 

@@ -61,6 +61,17 @@ def read_points(
     return queries, tree, of_queries
 
 
+def read_cloud(
+    spec: Spec, points: Any, box: Any, periodic: Any, where: Any, segment_ids: Any, **given: Any
+) -> Request:
+    """Of points that are their own queries. `given` is for `choice.read`."""
+    name = spec.function
+    queries, tree, ids = read_points(name, None, points, box, periodic, where, segment_ids)
+    if ids is not tree.segments:
+        raise TypeError(f"{name}: segment_ids must be one array, since the pairs are of one set.")
+    return read(spec, queries, tree, ids, tree.present, **given)
+
+
 def _require_boxes(function: str, ids: Any, boxes: Any) -> None:
     is_known = arguments.is_at_hand(ids) and not jax.export.is_symbolic_dim(boxes)
     if is_known and (most := jax.device_get(ids).max(initial=0)) >= boxes:

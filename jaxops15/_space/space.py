@@ -72,11 +72,7 @@ class Space(NamedTuple):
     @property
     def left_out(self) -> list[Array]:
         """The operands after a search's own."""
-        rank, omitted = self.inside.ndim - 2, None
-        if self.choice.exclude is not None and self.radii:
-            indices, numbers = self.exclusions()
-            numbers = jnp.zeros_like(indices) if numbers is None else numbers
-            omitted = jnp.stack(jnp.broadcast_arrays(indices, numbers), -1)
+        rank, omitted = self.inside.ndim - 2, self.omitted(False) if self.radii else None
         own = shapes.own_points(self.choice.exclude_self, self.inside.shape[-2], rank)
         return kernels.leaving_out(rank, own, omitted)
 
@@ -107,6 +103,32 @@ class Space(NamedTuple):
         """For each query, or for all."""
         usable = self.is_usable(self.choice.query_segments)
         return usable if self.choice.spoilt is None else usable & ~self.choice.spoilt
+
+    @property
+    def own_images(self) -> Array | None:
+        """(..., n): the number of point i's unshifted image for query i, unless all are 0."""
+        if not self.tree.periodic or self.mutual:
+            return None
+        reaches, cell = self.of_queries((self.reaches, self.cell))
+        own = cells.converted(self.tree.wraps - self.query_wraps, cell.inverse)
+        numbers = (own * images.strides(reaches)).sum(-1, jnp.int32)
+        return jnp.where((abs(own) <= reaches).all(-1), numbers, _NO_IMAGE)
+
+    def omitted(self, with_own: bool) -> Array | None:
+        """(..., n, k, 2): the exclusions as kernels take them, perhaps with `exclude_self`'s."""
+        parts = [] if self.choice.exclude is None else [self.exclusions()]
+        if with_own and self.choice.exclude_self:
+            own = shapes.own_points(True, self.inside.shape[-2], self.inside.ndim - 2)
+            parts += [
+                jax.tree.map(lambda a: a[..., None], (own.astype(jnp.int32), self.own_images))
+            ]
+        stacked = (
+            jnp.stack(
+                jnp.broadcast_arrays(indices, 0 * indices if numbers is None else numbers), -2
+            )
+            for indices, numbers in parts
+        )
+        return segments.joined(*stacked).mT if parts else None
 
     def exclusions(self) -> tuple[Array, Array | None]:
         """(..., n, k): the points that each query leaves out, and their nearest images' numbers."""

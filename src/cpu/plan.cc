@@ -16,9 +16,15 @@ void prepare_results(const auto& pairs) {
 }
 
 }  // namespace
+
+template <class Kind>
+Job plan_of(const Kind& problem) {
+  Job plan(const Kind&);
+  return prepare_results(problem), plan(problem);
+}
+
 }  // namespace jaxops::cpu
 
 void jaxops15_plan(const jaxops::Problem& problem, jaxops::cpu::Job& job) {
-  std::visit([](const auto& specific) { jaxops::cpu::prepare_results(specific); }, problem);
-  job = std::visit([](const auto& specific) { return jaxops::cpu::plan(specific); }, problem);
+  job = std::visit([](const auto& specific) { return jaxops::cpu::plan_of(specific); }, problem);
 }

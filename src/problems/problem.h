@@ -5,6 +5,7 @@
 
 #include "problems/blocks.h"
 #include "problems/columns.h"
+#include "problems/histogram.h"
 #include "problems/kernel_sums.h"
 #include "problems/maps.h"
 #include "problems/ranks.h"
@@ -17,6 +18,7 @@ using Problem =
                  TangentProblem, NeighbourProblem, SquareformProblem, KernelSumProblem,
                  KernelGradientProblem, KernelTangentProblem, KernelCurvatureProblem,
                  FormulaProblem, StretchProblem, BlockProblem, TreeProblem, ColumnsProblem,
-                 SearchProblem, SelectProblem, SearchSortedProblem>;
+                 SearchProblem, HistogramProblem, ComponentsProblem, FarthestProblem, SelectProblem,
+                 SearchSortedProblem>;
 
 }  // namespace jaxops

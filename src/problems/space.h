@@ -69,4 +69,18 @@ struct SearchProblem : PairProblem {
   Operand sources;  // For kPairs: each one's query.
 };
 
+// The queries are the points. The result (m) is the lowest index in each one's connected group.
+struct ComponentsProblem : PairProblem {
+  Space space;
+  bool symmetric;  // Whether (i, j) is within its radius just if (j, i) is.
+};
+
+// The queries are the points. The result (segments, k) is each segment's farthest points, and then
+// the index m.
+struct FarthestProblem : PairProblem {
+  Space space;
+  int64_t segments, k;
+  Operand firsts;  // (segments): the first of each. Any index but a point's stands for none.
+};
+
 }  // namespace jaxops

@@ -17,7 +17,7 @@ from jaxops15._core.signature import Call
 from jaxops15._pairs.blocks.evaluation import Block
 from jaxops15._pairs.formulas.pairs import Near
 from jaxops15._pairs.tree import kernels
-from jaxops15._pairs.tree.search import Search
+from jaxops15._pairs.tree.search import Search, Sorted
 
 _T = TypeVar("_T")
 
@@ -37,31 +37,50 @@ def fold(
     state: _T,
 ) -> _T:
     """Calls `visit(block, which of its pairs exist, state)` for blocks of at most `size` pairs."""
-    (n, d), dtype = near.queries.shape[-2:], near.queries.dtype
+    search, n = near.search(), near.queries.shape[-2]
+    # A device may have only some queries.
+    search = search.but(mutual=search.mutual and n == near.points.shape[-2])
+    space = search.sorted_for(platform)
+    order = space.space.order if search.mutual else _in_order(search, platform)
+    return fold_sorted(space, order, near.periodic, batch, size, platform, visit, state)
+
+
+def fold_sorted(
+    space: Sorted,
+    order: Array,
+    periodic: bool,
+    batch: Sequence[Any],
+    size: int,
+    platform: str | None,
+    visit: Callable[[Block, Array, _T], _T],
+    state: _T,
+) -> _T:
+    """The same once the points are sorted. The queries are taken in the given order."""
+    (n, d), dtype = space.space.queries.shape[-2:], space.space.queries.dtype
     queries = math.prod(batch) * n
     if not jax.export.is_symbolic_dim(queries) and queries >= 2**30:
-        raise ValueError(f"radius_reduce: a batch has {queries} queries. Work on fewer than 2^30.")
-    m, stretch_pairs = near.points.shape[-2], _STRETCHES["cuda" if platform == "cuda" else "cpu"]
+        raise ValueError(
+            f"A search within a radius has {queries} queries in all its batches. Work on fewer "
+            "than 2^30."
+        )
+    m = space.space.rows.shape[-2]
+    stretch_pairs = _STRETCHES["cuda" if platform == "cuda" else "cpu"]
     if not any(map(jax.export.is_symbolic_dim, (queries, m))):
         size = min(size, max(_MOST_PAIRS * queries, min(queries * m, _LEAST_BLOCK)))
         # A query is searched for again in each stretch that it has a part in.
         stretch_pairs = max(stretch_pairs, m // _MOST_SEARCHES)
     length = size * max(stretch_pairs // size, 1)
 
-    search = near.search()
-    search = search.but(mutual=search.mutual and n == m)  # A device may have only some queries.
-    space = search.sorted_for(platform)
     counting = Call(dtype).with_attributes(
         metric="euclidean", half=False, s=0, k=0, search="within"
     )
     counts = space.search(kernels.neighbours, *kernels.leaving_out(len(batch)), call=counting)[-1]
-    order = space.space.order if search.mutual else _in_order(search, platform)
     numbered = jnp.broadcast_to(order, (*batch, n)), counts.astype(jnp.int32)
-    space, numbered = jax.tree.map(lambda a: _flattened(a, batch), (space, numbered))
+    space, numbered = jax.tree.map(lambda a: flattened(a, batch), (space, numbered))
     window = length // _FEWEST_PAIRS + 1
     if not jax.export.is_symbolic_dim(queries):
         window = min(window, queries)
-    call = Call(dtype).with_attributes(k=length, s=d * near.periodic, window=window)
+    call = Call(dtype).with_attributes(k=length, s=d * periodic, window=window)
 
     def stretch(both: tuple[Array, _T]) -> tuple[Array, _T]:
         *lists, cursor, _ = space.search(kernels.stretch, *numbered, both[0], call=call)
@@ -76,7 +95,7 @@ def fold(
                 .get(mode="promise_in_bounds", wrap_negative_indices=False)
                 for a in lists
             )
-            block = Block((*batch, n), x, y, shifts if near.periodic else None)
+            block = Block((*batch, n), x, y, shifts if periodic else None)
             return visit(block, slots < found, state)
 
         return cursor, jax.lax.fori_loop(jnp.int32(0), (found + size - 1) // size, step, both[1])
@@ -97,7 +116,7 @@ def _in_order(search: Search, platform: str | None) -> Array:
     )  # Sorting would cost more than it saves.
 
 
-def _flattened(a: Array, batch: Sequence[Any]) -> Array:
+def flattened(a: Array, batch: Sequence[Any]) -> Array:
     """With one batch dimension."""
     own, core = a.shape[: len(batch)], a.shape[len(batch) :]
     whole = a if math.prod(own) == 1 else jnp.broadcast_to(a, (*batch, *core))

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops15._core import arguments, entry
+from jaxops15._core import arguments
 from jaxops15._pairs.tree.images import combined
 from jaxops15._pairs.tree.reduction import LEAST_SQUARED_SINE
 
@@ -53,7 +53,7 @@ def read(function: str, box: Any, periodic: Periodic, d: int, has_segments: bool
     """Checks what can be checked before tracing."""
     if box is None and periodic is True:
         return Boxes()
-    flags = _as_array(function, "periodic", periodic)
+    flags = arguments.from_nested(function, "periodic", periodic)
     is_known = arguments.is_at_hand(flags)
     flags = np.asarray(jax.device_get(flags)) if is_known else flags
     are_bools = np.isin(flags, (0, 1)).all() if is_known else flags.dtype.kind in "biu"
@@ -78,7 +78,7 @@ def read(function: str, box: Any, periodic: Periodic, d: int, has_segments: bool
 
 
 def read_box(function: str, box: Any, d: int, has_segments: bool) -> Any:
-    box = _as_array(function, "box", box)
+    box = arguments.from_nested(function, "box", box)
     fits = np.shape(box)[-2:] in ((), (d,), (d, d)) and np.ndim(box) <= 2 + has_segments
     if not fits or np.iscomplexobj(box):
         raise ValueError(
@@ -87,13 +87,6 @@ def read_box(function: str, box: Any, d: int, has_segments: bool) -> Any:
             f"jax.vmap, or segment_ids with a box of shape (segments, {d}, {d})."
         )
     return box
-
-
-def _as_array(function: str, name: str, value: Any) -> Any:
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        is_known = all(map(arguments.is_at_hand, jax.tree.leaves(value)))
-        value = np.asarray(value) if is_known else jnp.array(value)
-    return entry.from_host(function, name, value)
 
 
 def _with_flags(box: Any, flags: Any, d: int) -> Boxes:

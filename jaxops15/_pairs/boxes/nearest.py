@@ -183,7 +183,7 @@ def _distances(static: _Static, box: Any, x1: Any, x2: Any) -> Array:
 
     def local(x1: Array, x2: Array, vectors: Array, *own: Array) -> Array:
         vectors, *parts = (jnp.expand_dims(a, x1.ndim - 1) for a in (vectors, *own))
-        measure = functools.partial(_to_nearest, call, upright, vectors, Finder(*parts))
+        measure = functools.partial(to_nearest, call, upright, vectors, Finder(*parts))
         if paired:
             return measure(x1[..., None, :], x2[..., None, :])[..., 0]
         return scan(measure, x1, x2)[..., 0]
@@ -195,7 +195,7 @@ def _distances(static: _Static, box: Any, x1: Any, x2: Any) -> Array:
     return arguments.rounded(found[..., 0, 0] if paired else found, dtype)
 
 
-def _to_nearest(
+def to_nearest(
     call: Call, upright: bool, vectors: Array, finder: Finder, a: Array, b: Array
 ) -> Array:
     """(..., 1). It is rounded as a search rounds it."""

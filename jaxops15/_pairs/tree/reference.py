@@ -55,7 +55,7 @@ class Cursor(NamedTuple):
     found: Array
 
 
-def _batched(function: Callable[..., Any], core_rank: int = 2) -> Callable[..., Any]:
+def batched(function: Callable[..., Any], core_rank: int = 2) -> Callable[..., Any]:
     """For a function whose first operand has so many dimensions."""
 
     def reference(*operands: Array, sum_axes: tuple, **attributes: Any) -> Any:
@@ -66,7 +66,7 @@ def _batched(function: Callable[..., Any], core_rank: int = 2) -> Callable[..., 
     return reference
 
 
-@_batched
+@batched
 def tree(points: Array, present: Array, segments: Array) -> tuple[Array, ...]:
     """A sort for each level. It is also how a GPU builds its trees."""
     (m, d), leaves = points.shape, leaves_of(points.shape[0])
@@ -194,7 +194,7 @@ def _of_box(array: Array, query: _Query) -> Array:
     return array[0] if array.shape[0] == 1 else array[query.segment.clip(0, array.shape[0] - 1)]
 
 
-@_batched
+@batched
 def neighbours(*operands: Array, k: int, s: int, metric: str, half: bool, search: str) -> Any:
     space, (own, omitted, *for_shifts) = Space.ahead_of(operands)
     among = _Search(space, for_shifts, metric, half)
@@ -237,7 +237,7 @@ def neighbours(*operands: Array, k: int, s: int, metric: str, half: bool, search
     return distances, indices, shifts[..., :s], counts
 
 
-@_batched
+@batched
 def pairs(*operands: Array, k: int, s: int, metric: str, half: bool) -> Any:
     space, (own, omitted, offsets, *for_shifts) = Space.ahead_of(operands)
     among = _Search(space, for_shifts, metric, half)
@@ -273,7 +273,7 @@ def pairs(*operands: Array, k: int, s: int, metric: str, half: bool) -> Any:
     return jax.lax.scan(add_query, empty, given)[0] if k else empty
 
 
-@functools.partial(_batched, core_rank=3)
+@functools.partial(batched, core_rank=3)
 def stretch(*operands: Array, k: int, s: int, window: int) -> Any:
     spaces, (orders, counts, (start,)) = Space.ahead_of(operands)
     batches, n = orders.shape

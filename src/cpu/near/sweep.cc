@@ -4,19 +4,10 @@
 
 #include <cmath>
 
+#include "ops/space/probe.h"
+
 namespace jaxops::cpu {
 namespace {
-
-// The greatest sum of squares whose rounded root is within the radius.
-template <class V>
-JAXOPS_INLINE V greatest_state(V radius) {
-  V state = radius * radius;
-  for (int i = 0; i < 4; ++i) {
-    const V next = bit_cast<V>(to_bits(state) + 1);
-    state = sqrt(next) <= radius ? next : state;
-  }
-  return state;
-}
 
 template <class T, bool kMovesPoints, bool kHasRadii>
 class Sweep {

@@ -70,7 +70,7 @@ bool Groups<T>::queries_are_points() const {
 // Tasks are many, since the density of points decides how long each takes.
 template <class T>
 int64_t Groups<T>::task_rows() const {
-  return round_up(ceil_div(volume(batches_) * n_, 8 * kEnoughTasks), kLanes<T>);
+  return round_up(ceil_div(volume(batches_) * std::max(n_, 1), 8 * kEnoughTasks), kLanes<T>);
 }
 
 template <class T>

@@ -35,6 +35,17 @@ struct Ruler {
   }
 };
 
+// The greatest sum of squares whose rounded root is within the radius.
+template <class V>
+JAXOPS_INLINE V greatest_state(V radius) {
+  V state = radius * radius;
+  for (int i = 0; i < 4; ++i) {
+    const V next = bit_cast<V>(to_bits(state) + 1);
+    state = sqrt(next) <= radius ? next : state;
+  }
+  return state;
+}
+
 // What a pair must beat, or equal, to be of any use to each lane.
 template <class Backend>
 struct Bar {

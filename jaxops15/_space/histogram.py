@@ -1,0 +1,236 @@
+"""pair_histogram."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops15._core import arguments, entry, mesh_axes
+from jaxops15._core.kernel import Kernel
+from jaxops15._core.signature import Call
+from jaxops15._pairs import choice, radii, shapes
+from jaxops15._pairs.boxes.lattice import Box, Periodic
+from jaxops15._pairs.choice import SegmentIds
+from jaxops15._pairs.neighbours import BruteForce
+from jaxops15._pairs.scan import broadcasting
+from jaxops15._pairs.spec import Spec
+from jaxops15._pairs.tree import kernels
+from jaxops15._pairs.within import Within
+from jaxops15._space import request as requests
+from jaxops15._space import space as spaces
+from jaxops15._space import tally
+from jaxops15._space import tree as trees
+from jaxops15._space.points import Points
+from jaxops15._space.request import Request
+from jaxops15._space.tree import Tree
+
+_SPEC = Spec("pair_histogram", "euclidean", 2.0, None)
+_NAME = _SPEC.function
+
+
+def pair_histogram(
+    queries: ArrayLike,
+    points: ArrayLike | Tree,
+    edges: ArrayLike | Sequence[float],
+    *,
+    weights: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    exclude_self: bool = False,
+    exclude: ArrayLike | None = None,
+    query_where: ArrayLike | None = None,
+    segment_ids: SegmentIds | None = None,
+    num_segments: int | None = None,
+    box: Box | None = None,
+    periodic: Periodic = True,
+    where: ArrayLike | None = None,
+) -> Array:
+    """How many ordered pairs of a query and a point lie in each bin of Euclidean distance.
+
+    It is `numpy.histogram(cdist(queries, points), edges)[0]`, but it makes no matrix and skips the
+    pairs beyond the last edge. In a periodic box, every image of a point counts. The counts are
+    exact until they are rounded to the result's dtype, which is that of the distances and weights.
+
+    The result has shape (..., bins), or with segments (..., num_segments, bins). Traced edges or a
+    traced box that cannot be used make it NaN.
+
+    Args:
+        queries: Shape (..., n, d).
+        points: Shape (..., m, d), or what `build_tree` made of them.
+        edges: A vector that increases. A bin has its lower edge, and the last has both of its.
+        weights: `(for_queries, for_points)`, of shapes (..., n) and (..., m), or None for ones. A
+            pair then counts as the product of its two. Only these are differentiable.
+        exclude_self: As in `radius_neighbors`, and so are `exclude` and the options after it.
+        num_segments: As in `jax.ops.segment_sum`: it is needed if the ids are traced, and pairs
+            whose id is not below it are dropped.
+
+    >>> x = jnp.array([[0.0], [1.0], [5.0]])
+    >>> jaxops15.pair_histogram(x, x, [0, 2, 3], exclude_self=True, box=6.5)
+    Array([4., 2.], dtype=float32)
+    """
+    edges, sides = _read_edges(edges), _read_weights(weights)
+    queries, tree, ids = requests.read_points(
+        _NAME, queries, points, box, periodic, where, segment_ids
+    )
+    count = choice.count_segments(_NAME, num_segments, ids, tree.segments)
+    asked = tree.present if query_where is where is not None else query_where
+    request = requests.read(
+        _SPEC, queries, tree, ids, asked, exclude_self=exclude_self, exclude=exclude
+    )
+    if takes_tree := requests.takes_tree(_SPEC, None, tree):
+        radius = jax.device_get(edges)[-1].clip(0) if arguments.is_at_hand(edges) else 0
+        requests.require_few_images(_SPEC, request.but(choice=request.choice.but(radius=radius)))
+    symmetric = request.mutual and exclude is None and (weights is None or weights[0] is weights[1])
+    return _histogram(_Static(takes_tree, count, symmetric), request, edges, sides)
+
+
+def _read_edges(edges: Any) -> Any:
+    edges = arguments.from_nested(_NAME, "edges", edges)
+    count = np.shape(edges)[0] if np.ndim(edges) == 1 else 0
+    if jax.export.is_symbolic_dim(count) or count < 2 or np.iscomplexobj(edges):
+        raise ValueError(
+            f"{_NAME}: edges must be a real vector with a fixed length of at least 2, but its "
+            f"shape is {np.shape(edges)}. For equal bins, pass jnp.linspace(0, radius, bins + 1)."
+        )
+    if arguments.is_at_hand(edges):
+        values = np.asarray(jax.device_get(edges))
+        values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
+        for i in np.flatnonzero(~(values[:-1] < values[1:])):
+            raise ValueError(
+                f"{_NAME}: edges must increase, but as {values.dtype}, edges[{i}] is {values[i]} "
+                f"and edges[{i + 1}] is {values[i + 1]}."
+            )
+    return edges
+
+
+def _read_weights(weights: Any) -> dict[str, Any]:
+    if weights is None:
+        return {}
+    if not isinstance(weights, tuple | list) or len(weights) != 2:
+        raise TypeError(
+            f"{_NAME}: weights must be a pair (for_queries, for_points), not "
+            f"{type(weights).__name__}. For one set of points, pass (w, w)."
+        )
+    sides = arguments.given(queries=weights[0], points=weights[1])
+    return {side: entry.from_host(_NAME, f"the {side}' weights", a) for side, a in sides.items()}
+
+
+class _Static(NamedTuple):
+    """What is known before tracing.
+
+    Attributes:
+        symmetric: Whether the pair (j, i) counts just as (i, j) does.
+    """
+
+    takes_tree: bool
+    segments: int | None
+    symmetric: bool
+
+
+@jax.jit(static_argnums=0)
+def _histogram(static: _Static, request: Request, edges: Any, given: dict[str, Any]) -> Array:
+    rows = shapes.as_rows(_SPEC, queries=request.queries, points=request.tree.points)
+    weights = {
+        side: shapes.per_row(_NAME, f"the {side}' weights", a, side, rows[side])[..., None]
+        for side, a in given.items()
+    }
+    arguments.require_real(_NAME, {f"the {side}' weights": a for side, a in weights.items()})
+    edges = mesh_axes.whole(jax.lax.stop_gradient(jnp.asarray(edges)))
+    increase = (edges[:-1] < edges[1:]).all()
+    if not jnp.issubdtype(edges.dtype, jnp.floating):
+        edges = edges.astype(float)
+    radius = jnp.where(increase, jnp.maximum(edges[-1], 0), jnp.nan)
+    rank = max(a.ndim for a in (rows["queries"], *weights.values()))
+    request = request.but(
+        queries=arguments.with_rank(rows["queries"], rank), choice=request.choice.but(radius=radius)
+    )
+    bins = _Bins(static, edges, weights)
+    totals, spoilt, ids = (_in_space if static.takes_tree else _among_all)(bins, request)
+
+    def marked(totals: Array, spoilt: Array, ids: Array) -> Array:
+        is_spoilt = (
+            jnp.zeros(len(totals), bool)
+            .at[ids]
+            .max(spoilt, mode="drop", wrap_negative_indices=False)
+        )
+        return jnp.where(is_spoilt[:, None] | ~increase, jnp.nan, totals)
+
+    def local(totals: Array, *of_queries: Array) -> Array:
+        return broadcasting(marked, (totals, *jnp.broadcast_arrays(*of_queries)), totals.ndim - 2)
+
+    totals = mesh_axes.per_batch(local, "sb,n,n->sb", totals, spoilt, ids)
+    return totals[..., 0, :] if static.segments is None else totals
+
+
+class _Bins(NamedTuple):
+    """What a call asks for, whichever way its pairs are found."""
+
+    static: _Static
+    edges: Array
+    weights: dict[str, Array]
+
+    def tally(self, kernel: Kernel, call: Call, rounded: np.dtype, *geometry: Array) -> Array:
+        """`call` is the one that measures, and `cdist` would round its distances to that dtype."""
+        rank, bins = geometry[1].ndim - 2, len(self.edges) - 1
+        batches = {f"the {side}' weights": a.shape[:-2] for side, a in self.weights.items()}
+        batches["the rows"] = jnp.broadcast_shapes(*(a.shape[:rank] for a in geometry))
+        arguments.require_broadcastable(_NAME, "batch shape", batches)
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = jnp.result_type(rounded, *self.weights.values())
+        summed = arguments.compute_dtype(
+            np.promote_types(call.dtype, arguments.compute_dtype(dtype))
+        )
+        one = jnp.ones((1, 1), summed)
+        table = jnp.zeros(
+            (1 if self.static.segments is None else self.static.segments, bins), summed
+        )
+        factors = (
+            *(self.weights.get(side, one).astype(summed) for side in ("queries", "points")),
+            table,
+        )
+        limits = radii.limits_of_bins(self.edges, rounded, call.dtype)
+        call = call.but(dtype=summed, weak_type=False).with_attributes(
+            onto="bins" if self.weights else "counts",
+            measured=call.dtype.name,
+            to_odd=dtype != summed,
+        )
+        operands = (
+            *(arguments.with_rank(a, rank + 2) for a in factors),
+            arguments.with_rank(limits, rank + 1),
+        )
+        return kernel(*operands, *geometry, call=call).astype(dtype)
+
+
+def _in_space(bins: _Bins, request: Request) -> tuple[Array, Array, Array]:
+    """The histograms, which queries are spoilt, and their segments."""
+    space = spaces.prepare(_SPEC, request)
+    omitted = kernels.leaving_out(space.inside.ndim - 2, omitted=space.omitted(True))[1]
+    call = space.call.but(attributes=()).with_attributes(once=bins.static.symmetric)
+
+    def among(tree: Points) -> Array:
+        leaves = jax.tree.leaves(space._replace(tree=tree).search)
+        return bins.tally(tally.in_space, call, space.dtype, omitted, *leaves)
+
+    totals = trees.searching(space.tree, among, space.inside.shape[-2])
+    return totals, ~space.usable, space.search.query_segments
+
+
+def _among_all(bins: _Bins, request: Request) -> tuple[Array, Array, Array]:
+    search = BruteForce(_SPEC, None, request.queries, request.tree.points, request.whole_choice)
+    within, order = Within(search), search.order
+    operands, call = within.operands()
+    ids, sorted_ids = (
+        kernels.one_segment(search.queries) if a is None else a
+        for a in (search.choice.query_segments, order.choice.query_segments)
+    )
+    weights = {
+        side: getattr(order, side)(arguments.with_rank(a, search.rank + 2))
+        for side, a in bins.weights.items()
+    }
+    call = call.with_attributes(once=bins.static.symmetric and order.choice.exclude_self)
+    totals = bins._replace(weights=weights).tally(
+        tally.among_all, call, search.dtype, sorted_ids, *operands
+    )
+    return totals, within.is_bad, ids
