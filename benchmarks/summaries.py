@@ -70,7 +70,10 @@ def _histogram(name: str, m: int, clustered: bool, edges: np.ndarray, peer: str 
         expected = scipy(x, w)
         return lambda found: worst(found, expected, expected.max())
 
-    peers = {"SciPy": ("scipy", scipy), "Corrfunc": ("Corrfunc", corrfunc)}
+    peers: dict[str, tuple[str, Function]] = {
+        "SciPy": ("scipy", scipy),
+        "Corrfunc": ("Corrfunc", corrfunc),
+    }
     if not weighted and np.ptp(np.diff(edges)) < 1e-6:  # It has no other bins.
         peers["freud"] = "freud", freud
     contenders = _installed(**({peer: peers[peer]} if peer else peers))

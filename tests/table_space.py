@@ -137,14 +137,14 @@ def edges_among(points):
     return jnp.arange(4) * (radius_among(points) / 4) + radius_among(points) / 4
 
 
-def histogram(x, y):
-    weights = x[:, 0], y[:, 1]
-    return jaxops15.pair_histogram(x, y, edges_among(y), weights=weights, box=BOX)
+def histogram(x, y, w, v):
+    """Per query, since the tests take its sine."""
+    return jaxops15.pair_histogram(x, y, edges_among(y), weights=(w, v), box=BOX) / len(x)
 
 
-def plain_histogram(x, y):
+def plain_histogram(x, y, w, v):
     distances = jnp.linalg.norm(jax.lax.stop_gradient(nearest_images(x, y)[0]), axis=-1)
-    return jnp.histogram(distances, edges_among(y), weights=jnp.outer(x[:, 0], y[:, 1]))[0]
+    return jnp.histogram(distances, edges_among(y), weights=jnp.outer(w, v))[0] / len(x)
 
 
 def plain_components(x):
@@ -193,7 +193,12 @@ SPACE = [
         plain_springs,
     ),
     Op("radius_reduce by blocks", by_blocks, positive(queries="n3", points="m3"), plain_blocks),
-    Op("pair_histogram", histogram, positive(queries="n3", points="m3"), plain_histogram),
+    Op(
+        "pair_histogram",
+        histogram,
+        positive(queries="n3", points="m3", for_queries="n", for_points="m"),
+        plain_histogram,
+    ),
     Op(
         "radius_components",
         lambda x: jaxops15.radius_components(x, 0.75 * radius_among(x), box=BOX),

@@ -155,12 +155,14 @@ def _histogram(static: _Static, request: Request, edges: Any, given: dict[str, A
             .at[ids]
             .max(spoilt, mode="drop", wrap_negative_indices=False)
         )
-        return jnp.where(is_spoilt[:, None] | ~increase, jnp.nan, totals)
+        return jnp.where(is_spoilt[:, None], jnp.nan, totals)
 
     def local(totals: Array, *of_queries: Array) -> Array:
         return broadcasting(marked, (totals, *jnp.broadcast_arrays(*of_queries)), totals.ndim - 2)
 
-    totals = mesh_axes.per_batch(local, "sb,n,n->sb", totals, spoilt, ids)
+    totals = mesh_axes.per_batch(
+        local, "sb,n,n->sb", jnp.where(increase, totals, jnp.nan), spoilt, ids
+    )
     return totals[..., 0, :] if static.segments is None else totals
 
 

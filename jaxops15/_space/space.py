@@ -122,13 +122,12 @@ class Space(NamedTuple):
             parts += [
                 jax.tree.map(lambda a: a[..., None], (own.astype(jnp.int32), self.own_images))
             ]
-        stacked = (
-            jnp.stack(
-                jnp.broadcast_arrays(indices, 0 * indices if numbers is None else numbers), -2
-            )
-            for indices, numbers in parts
+        if not parts:
+            return None
+        full = [(own, 0 * own if numbers is None else numbers) for own, numbers in parts]
+        return segments.joined(
+            *(segments.joined(*own)[..., None] for own in zip(*full, strict=True))
         )
-        return segments.joined(*stacked).mT if parts else None
 
     def exclusions(self) -> tuple[Array, Array | None]:
         """(..., n, k): the points that each query leaves out, and their nearest images' numbers."""

@@ -118,8 +118,7 @@ def _in_space(
     once: bool,
     platform: Any,
 ) -> list[Array]:
-    count = len(searches.CORES) - len(kernels.NODES.split(","))
-    search, call = Search(*leaves[:count], nodes=leaves[count:]), Call(factors.bins.dtype)
+    search, call = Search.of_leaves(leaves), Call(factors.bins.dtype)
     weights = [factors.queries[..., 0], factors.points[..., 0]]
     call = call.with_attributes(onto=onto, once=once, measured=limits.dtype.name, points_omit=False)
     if onto == "points":

@@ -38,7 +38,7 @@ def add(
     if len(more) == 1:  # Without a box, there are no images.
         given, more = [*state, jnp.zeros((state[0].shape[0], 0), jnp.int32)], more * 2
     if platform == "cuda":
-        rows, order = jax.lax.sort([rows, jnp.arange(len(rows), dtype=jnp.int32)], num_keys=1)
+        rows, order = jax.lax.sort([rows, jnp.arange(rows.shape[0], dtype=jnp.int32)], num_keys=1)
         more.append(order)
     found = _KERNELS[reducer.name](*given, values, rows, *more, call=Call(values.dtype))
     return (*found[: len(state)],)
@@ -48,7 +48,7 @@ def _in_plain_jax(
     reducer: Reducer, state: Sequence[Array], values: Array, rows: Array, labels: Labels
 ) -> State:
     """Of states (rows, columns). Each pair takes in those before it in its row, by doubling."""
-    count, order = len(rows), jnp.argsort(rows, stable=True)
+    count, order = rows.shape[0], jnp.argsort(rows, stable=True)
     rows, places = rows[order], jnp.arange(count, dtype=jnp.int32)
     own = [a[order, None, None] for a in labels]
     alone = reducer.along(values[order, None], jnp.ones((1, 1, 1), bool), own, [1])
@@ -60,7 +60,8 @@ def _in_plain_jax(
         merged = reducer.merge(tuple(a[before] for a in parts), parts)
         return tuple(map(functools.partial(where_pairs, joins), merged, parts))
 
-    parts = jax.lax.fori_loop(jnp.int32(0), jnp.int32((count - 1).bit_length()), double, parts)
+    levels = 32 - jax.lax.clz(jnp.asarray(count - 1, jnp.int32))
+    parts = jax.lax.fori_loop(jnp.int32(0), levels, double, parts)
     old = tuple(a[rows].reshape(part.shape) for a, part in zip(state, parts, strict=True))
     ends = jnp.where(
         (rows != jnp.append(rows[1:], NO_ROW)) & (rows != NO_ROW), rows, state[0].shape[0]

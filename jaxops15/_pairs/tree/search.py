@@ -8,6 +8,7 @@ that a value and its gradient make.
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import field
 from typing import Any
 
@@ -128,6 +129,12 @@ class Search:
             point_segments=segment,
         )
         return plain.but(**arguments.given(**given))
+
+    @staticmethod
+    def of_leaves(leaves: Sequence[Any]) -> "Search":
+        """It knows nothing but its arrays."""
+        count = [own.name for own in dataclasses.fields(Search)].index("nodes")
+        return Search(*leaves[:count]).but(nodes=(*leaves[count:],))
 
     def but(self, **changes: Any) -> "Search":
         return dataclasses.replace(self, **changes)
