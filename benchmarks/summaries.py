@@ -13,6 +13,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 from sklearn.cluster import DBSCAN
+from sklearn.metrics import pairwise_distances
 
 import jaxops15
 from benchmarks.case import OURS, Case, Contender, worst
@@ -86,6 +87,24 @@ def _histogram(name: str, m: int, clustered: bool, edges: np.ndarray, peer: str 
         error,
         target=target,
     )
+
+
+def _wide_histogram(m: int, d: int) -> Case:
+    edges = np.linspace(0, 16, 51)
+
+    def by_matrix(x: np.ndarray) -> np.ndarray:
+        return np.histogram(pairwise_distances(x), edges)[0]
+
+    def error(x: np.ndarray) -> Callable[[Any], float]:
+        expected = by_matrix(x.astype(np.float64))
+        return lambda found: worst(found, expected, expected.max())
+
+    contenders = {
+        OURS: Contender("jax", jax.jit(lambda x: jaxops15.pair_histogram(x, x, edges))),
+        "scikit-learn and NumPy": Contender("numpy", by_matrix),
+    }
+    name = f"pair_histogram, {m:,} points in {d}-d, 50 equal bins"
+    return Case(name, functools.partial(_blobs, m, d), contenders, error)
 
 
 def _lowest_indices(labels: np.ndarray) -> np.ndarray:
@@ -171,6 +190,7 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield _histogram(f"{clustered}, 20 geometric bins, weighted", 200_000, True, geometric)
     yield _histogram(f"{clustered}, 50 equal bins", 200_000, True, equal)
     yield _histogram("200,000 uniform points, 50 equal bins", 200_000, False, equal)
+    yield _wide_histogram(5000, 64)
 
     # The linking lengths are 0.2 and 0.9 of the mean spacing, at which uniform points percolate.
     yield _components("200,000 clustered points", lambda: [cloud(200_000, True)], 0.0034, 8)

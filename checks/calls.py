@@ -167,6 +167,8 @@ def valid_call(
     if name in _SUMMARIES:  # Two of them take the queries for the points, and need every index.
         sizes |= {"n": sizes["m"], "o": sizes["m"], "b": 3, "e": 4}
         patterns[5] = np.arange(max(sizes["m"], 1))
+    if name == "dense_histogram":
+        sizes |= {"o": sizes["n"], "t": 2, "b": 3, "e": 4}
     if name == "tree_stretch":  # Its batch is a core dimension, and its first query fills it.
         batch, sizes = (), sizes | {"b": 3}
         attributes["window"] = np.int64(1)

@@ -52,12 +52,8 @@ def advance(x: Array, v: Array, box: float) -> tuple[Array, Array, Array]:
 @jax.jit
 def pair_distribution(x: Array, box: float) -> Array:
     """How much more often than in a gas two atoms are at each distance."""
-
-    def within(displacement: Array, *_: None) -> Array:
-        return jnp.linalg.norm(displacement) <= BINS
-
-    counts = jaxops15.radius_reduce(within, x, x, BINS[-1], exclude_self=True, box=box).mean(0)
-    return jnp.diff(counts) / (DENSITY * np.diff(4 / 3 * np.pi * BINS**3))
+    counts = jaxops15.pair_histogram(x, x, BINS, exclude_self=True, box=box)
+    return counts / (len(x) * DENSITY * np.diff(4 / 3 * np.pi * BINS**3))
 
 
 def crystal(cells: int) -> tuple[Array, float]:

@@ -27,6 +27,12 @@ def digits(output):
     assert numbers(r"held-out accuracy: ([\d.]+)%", output)[0] >= 95
 
 
+def galaxies(output):
+    measured, expected = numbers(r"falls as r\^([\d.-]+), and in theory as r\^([\d.-]+)", output)
+    assert abs(measured - expected) < 0.15
+    assert numbers(r"(\d+) groups have", output)[0] > 100
+
+
 def gaussian_process(output):
     rounds, error = numbers(r"after (\d+) rounds, the mean is off by ([\d.]+)", output)
     assert rounds < 30
@@ -78,6 +84,7 @@ EXAMPLES = [
     Example(chamfer, ""),
     Example(colour_transfer, "--samples 1024", 0.1),
     Example(digits, "--steps 100", 0.1),
+    Example(galaxies, ""),
     Example(gaussian_process, "--points 5000", 0.1),
     Example(icp, "--points 10000"),
     Example(kepler, ""),

@@ -258,5 +258,6 @@ def targets_of(name):
 
 
 PUBLIC = named(*FUNCTIONS)  # Each function has a row of its own name.
-EVERY_KERNEL = PUBLIC + named("bce-none", "radius_reduce by blocks")  # These reach all targets.
+# These reach all targets.
+EVERY_KERNEL = PUBLIC + named("bce-none", "radius_reduce by blocks", "pair_histogram of all pairs")
 MAIN_DISTANCES = named("knn", "kernel_logsumexp")

@@ -1,5 +1,7 @@
 """The rows of table.py for trees, radii and boxes."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -142,8 +144,15 @@ def histogram(x, y, w, v):
     return jaxops15.pair_histogram(x, y, edges_among(y), weights=(w, v), box=BOX) / len(x)
 
 
-def plain_histogram(x, y, w, v):
-    distances = jnp.linalg.norm(jax.lax.stop_gradient(nearest_images(x, y)[0]), axis=-1)
+def dense_histogram(x, y, w, v):
+    """With too many dimensions for a tree."""
+    x, y = (jnp.pad(a, ((0, 0), (0, 6))) for a in (x, y))
+    return jaxops15.pair_histogram(x, y, edges_among(y), weights=(w, v)) / len(x)
+
+
+def plain_histogram(x, y, w, v, periodic=True):
+    ends = nearest_images(x, y)[0] if periodic else y - x[:, None]
+    distances = jnp.linalg.norm(jax.lax.stop_gradient(ends), axis=-1)
     return jnp.histogram(distances, edges_among(y), weights=jnp.outer(w, v))[0] / len(x)
 
 
@@ -198,6 +207,12 @@ SPACE = [
         histogram,
         positive(queries="n3", points="m3", for_queries="n", for_points="m"),
         plain_histogram,
+    ),
+    Op(
+        "pair_histogram of all pairs",
+        dense_histogram,
+        positive(queries="n3", points="m3", for_queries="n", for_points="m"),
+        functools.partial(plain_histogram, periodic=False),
     ),
     Op(
         "radius_components",

@@ -103,6 +103,13 @@ def test_a_pair_is_in_the_bin_of_the_distance_that_cdist_returns(backend, dtype,
     assert_equal(jit_once(pair_histogram)(x, y, edges), of_matrix(distances, edges).astype(dtype))
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 8), (1, 50, 64), (50, 3, 200)])
+def test_so_it_is_where_cdist_has_few_rows(rng, shape):
+    x, y = (np.float32(rng.uniform(size=(rows, shape[2]))) for rows in shape[:2])
+    edges = np.unique(cdist(x, y))
+    assert_equal(pair_histogram(x, y, edges), of_matrix(cdist(x, y), edges))
+
+
 @pytest.mark.parametrize(
     "edges",
     [

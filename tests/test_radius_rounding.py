@@ -54,6 +54,12 @@ def test_in_every_dtype(platform, rng, dtype, options):
         assert_each_is_found(rng.uniform(-1, 1, (40, 3)).astype(jnp.dtype(dtype)), **options)
 
 
+@pytest.mark.parametrize("d", [3, 8])
+def test_from_cdist_of_a_single_pair(rng, d):
+    x, y = np.float32(rng.uniform(size=(2, 50, 1, d)))
+    assert_equal(cdist(x, y), knn(x, y, 1, method="tree").distances)
+
+
 @pytest.mark.parametrize("metric", catalog.NAMES)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_with_every_metric(rng, metric, dtype):

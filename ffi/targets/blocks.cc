@@ -45,8 +45,7 @@ std::optional<Problem> tree_stretch(const Call& call) {
   const size_t next = space_operands(call);
   Reader read(call, next + 3, 5, false);
   StretchProblem problem{};
-  problem.compute = read.compute() = call.operands[0].buffer.dtype;
-  check(size_of(problem.compute) >= 4, "a tree must be float32 or float64");
+  problem.compute = read_compute(read, call);
   problem.space = read_euclidean_space(read, call, 0, problem);
   problem.space.order = read.operand(next, "n", kInt32);
   problem.counts = read.operand(next + 1, "n", kInt32);

@@ -39,8 +39,7 @@ bool has_limits(const Call& call) { return call.attributes.flag("limits"); }
 SearchProblem read_search(Reader& read, const Call& call, Search search) {
   SearchProblem problem{};
   problem.search = search;
-  problem.compute = read.compute() = call.operands[0].buffer.dtype;
-  check(size_of(problem.compute) >= 4, "a tree must be float32 or float64");
+  problem.compute = read_compute(read, call);
   problem.space = read_space(read, call, 0);
   problem.n = read.size('n'), problem.m = read.size('m'), problem.d = read.size('d');
   problem.norm =
@@ -133,11 +132,20 @@ Space read_space(Reader& read, const Call& call, size_t next) {
   return space;
 }
 
+DType read_compute(Reader& read, const Call& call) {
+  read.compute() = call.operands[0].buffer.dtype;
+  check(size_of(read.compute()) >= 4, "positions must be float32 or float64");
+  return read.compute();
+}
+
+void make_euclidean(Reader& read, PairProblem& problem) {
+  problem.n = read.size('n'), problem.m = read.size('m'), problem.d = read.size('d');
+  problem.metric = {DistancesOf<float>::index_of<Euclidean<float>>(), 0, {2, problem.d}};
+}
+
 Space read_euclidean_space(Reader& read, const Call& call, size_t first, PairProblem& problem) {
   const Space space = read_space(read, call, first);
-  problem.n = read.size('n'), problem.m = read.size('m'), problem.d = space.d;
-  problem.metric = {DistancesOf<float>::index_of<Euclidean<float>>(), 0, {2, problem.d}};
-  return space;
+  return make_euclidean(read, problem), space;
 }
 
 std::optional<Problem> tree(const Call& call) {
@@ -158,8 +166,7 @@ std::optional<Problem> tree(const Call& call) {
 std::optional<Problem> columns(const Call& call) {
   Reader read(call, 2, 1, false);
   ColumnsProblem problem{};
-  problem.compute = read.compute() = call.operands[0].buffer.dtype;
-  check(size_of(problem.compute) >= 4, "columns must be float32 or float64");
+  problem.compute = read_compute(read, call);
   problem.y = read.operand(0, "md", kCompute);
   problem.radius = read.operand(1, "1", kCompute);
   size_columns(read);

@@ -10,7 +10,11 @@ namespace jaxops {
 size_t space_operands(const Call& call);
 Space read_space(Reader& read, const Call& call, size_t first);
 
-// The same, and it gives the problem its sizes and the Euclidean metric.
+// The first operand's dtype, which becomes the reader's.
+DType read_compute(Reader& read, const Call& call);
+// Gives the problem the sizes that have been read, and the Euclidean metric.
+void make_euclidean(Reader& read, PairProblem& problem);
+// That, after read_space.
 Space read_euclidean_space(Reader& read, const Call& call, size_t first, PairProblem& problem);
 
 inline constexpr size_t kWraps = 2;  // Operands: the queries' and the points'.

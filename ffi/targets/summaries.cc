@@ -12,8 +12,7 @@ using enum Reader::Type;
 template <class Specific>
 Specific in_space(Reader& read, const Call& call) {
   Specific problem{};
-  problem.compute = read.compute() = call.operands[0].buffer.dtype;
-  check(size_of(problem.compute) >= 4, "a tree must be float32 or float64");
+  problem.compute = read_compute(read, call);
   problem.space = read_euclidean_space(read, call, 0, problem);
   return problem;
 }
@@ -23,22 +22,21 @@ void make_mutual(Space& space, const PairProblem& problem) {
   space.mutual = true;
 }
 
-}  // namespace
+// The last operands: the limits, what is omitted, the queries' weights, the points', and the table.
+constexpr size_t kOfBins = 5;
 
-// (a Space, the limits, what is omitted, the queries' weights, the points', the table)
-std::optional<Problem> pair_histogram(const Call& call) {
-  size_t next = space_operands(call);
-  Reader read(call, next + 5, 2, false);
-  auto problem = in_space<HistogramProblem>(read, call);
-  check(!problem.space.columns, "a histogram takes a tree");
+std::optional<Problem> read_bins(Reader& read, const Call& call, HistogramProblem problem) {
+  size_t next = call.operands.size() - kOfBins;
   if (call.attributes.flag("once")) make_mutual(problem.space, problem);
   problem.tally = Tally(choice(call, "onto", {"counts", "bins", "queries"}));
   problem.limits = read.operand(next++, "e", kCompute);
-  problem.points_omit = call.attributes.flag("points_omit");
-  problem.omitted = read.operand(next++, problem.points_omit ? "Mx2" : "Nx2", kInt32);
+  problem.mirrored = call.attributes.flag("mirrored");
+  problem.omitted = read.operand(next++, problem.mirrored ? "Mx2" : "Nx2", kInt32);
   problem.omissions = read.size('x');
   problem.bins = read.size('b') = read.size('e') - 1;
   check(problem.bins > 0 && problem.bins < 1 << 30, "expected from 1 to 2^30 bins");
+  if (problem.y)
+    problem.space.radii = {problem.limits.first + problem.bins, 0, problem.limits.slot};
 
   read.compute() = call.results[0].buffer.dtype;
   check(size_of(read.compute()) >= size_of(problem.compute), "the results are too narrow");
@@ -51,6 +49,29 @@ std::optional<Problem> pair_histogram(const Call& call) {
   problem.result = read.result(0, onto_queries ? "n1" : "sb", kCompute);
   problem.rests = read.result(1, onto_queries ? "n1" : "sb", kCompute);
   return read.finish(problem);
+}
+
+}  // namespace
+
+std::optional<Problem> pair_histogram(const Call& call) {
+  Reader read(call, space_operands(call) + kOfBins, 2, false);
+  const auto problem = in_space<HistogramProblem>(read, call);
+  check(!problem.space.columns, "a histogram takes a tree");
+  return read_bins(read, call, problem);
+}
+
+// It begins with (queries, points, the queries' segments, the points').
+std::optional<Problem> dense_histogram(const Call& call) {
+  Reader read(call, 4 + kOfBins, 2, false);
+  HistogramProblem problem{};
+  problem.compute = read_compute(read, call);
+  problem.space.queries = read.operand(0, "nd", kCompute);
+  problem.y = read.operand(1, "md", kCompute);
+  problem.space.query_segments = read.operand(2, "N", kInt32);
+  problem.space.point_segments = read.operand(3, "M", kInt32);
+  make_euclidean(read, problem);
+  check(std::max(problem.n, problem.m) < kNoIndex, "too many rows for a histogram");
+  return read_bins(read, call, problem);
 }
 
 std::optional<Problem> radius_components(const Call& call) {

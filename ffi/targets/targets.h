@@ -18,7 +18,7 @@ Adapter cdist_vjp_x1, cdist_vjp_x2, cdist_jvp_x1, cdist_jvp_x2;
 Adapter kernel_sum, kernel_sum_vjp_x, kernel_sum_vjp_y, kernel_sum_vjp_v;
 Adapter tree, columns, tree_neighbours, tree_pairs, capacity, select_ranks, searchsorted;
 Adapter tree_stretch, block_sum, block_logsumexp, block_smallest, reduce_basis;
-Adapter pair_histogram, radius_components, farthest_points;
+Adapter pair_histogram, dense_histogram, radius_components, farthest_points;
 Adapter kernel_sum_jvp, kernel_sum_hvp_x, kernel_sum_hvp_y;
 
 // Only saved programs call these, which are in released/.
@@ -58,12 +58,12 @@ inline constexpr PairTarget kPairTargets[] = {{"cdist", cdist},
                                               {"block_smallest", block_smallest},
                                               {"capacity", capacity}};
 inline constexpr PairTarget kCpuPairTargets[] = {
-    {"kernel_sum_jvp", kernel_sum_jvp},     {"kernel_sum_hvp_x", kernel_sum_hvp_x},
-    {"kernel_sum_hvp_y", kernel_sum_hvp_y}, {"tree", tree},
-    {"select_ranks", select_ranks},         {"searchsorted", searchsorted},
-    {"reduce_basis", reduce_basis},         {"columns", columns},
-    {"pair_histogram", pair_histogram},     {"radius_components", radius_components},
-    {"farthest_points", farthest_points}};
+    {"kernel_sum_jvp", kernel_sum_jvp},       {"kernel_sum_hvp_x", kernel_sum_hvp_x},
+    {"kernel_sum_hvp_y", kernel_sum_hvp_y},   {"tree", tree},
+    {"select_ranks", select_ranks},           {"searchsorted", searchsorted},
+    {"reduce_basis", reduce_basis},           {"columns", columns},
+    {"pair_histogram", pair_histogram},       {"dense_histogram", dense_histogram},
+    {"radius_components", radius_components}, {"farthest_points", farthest_points}};
 
 // In the order of RowProblem::Kind.
 inline constexpr std::string_view kRowTargets[] = {"sort",   "argsort", "sort_key_val", "top_k",

@@ -88,7 +88,9 @@ class Operands(NamedTuple):
             return state
         pairs = _TILE_PAIRS["cpu" if jax.default_backend() == "cpu" else "gpu"]
         fixed = dict.fromkeys(range(rank * one_batch), 1)
-        sizes = tiles.sizes_for(extents, pairs // (_SEGMENTS_SAVING if spans else 1), fixed, spans)
+        sizes = tiles.sizes_for(
+            extents, pairs // (_SEGMENTS_SAVING if spans else 1), fixed, spans or half
+        )
         ends = self.excluded[..., -2:] if spans else None
         if half:
             own = self.excluded[..., :1]

@@ -34,7 +34,8 @@ class Found(NamedTuple):
 
     Attributes:
         batch: Each one's number among all batches. `x` and `y` are its rows in that.
-        counts: Whether it is within the radius, and not left out.
+        counts: Whether it is within the radius.
+        images: Their numbers.
     """
 
     batch: Array
@@ -42,6 +43,7 @@ class Found(NamedTuple):
     y: Array
     counts: Array
     distances: Array
+    images: Array
 
     def take(self, array: Array, *rows: Array) -> Array:
         """From an array that is `flat`. Its dimensions of size one broadcast."""
@@ -81,33 +83,20 @@ def _batch_of(rank: int, arrays: Any) -> tuple[Any, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class InSpace(Source):
-    """It is the way of a GPU, and works wherever else there is no handler.
-
-    Attributes:
-        omitted: (..., n, k, 2), as the searches take it. With `points_omit`, the sides are swapped.
-    """
+    """By a tree's walk. It is the way of a GPU, and works wherever else there is no handler."""
 
     space: reference.Space
-    omitted: Array | None
-    points_omit: bool
 
     @staticmethod
-    def of(
-        space: reference.Space,
-        *others: Array,
-        omitted: Array | None = None,
-        points_omit: bool = False,
-    ) -> "InSpace":
+    def of(space: reference.Space, *others: Array) -> "InSpace":
         """The other arrays may have a larger batch."""
-        batch = _batch_of(space.queries.ndim - 2, (space, others, omitted))
-        return InSpace(
-            batch, space.queries.shape[-2], space.rows.shape[-2], space, omitted, points_omit
-        )
+        batch = _batch_of(space.queries.ndim - 2, (space, others))
+        return InSpace(batch, space.queries.shape[-2], space.rows.shape[-2], space)
 
     def _fold(self, visit: Visit, state: _T) -> _T:
         given = self.space
         points = broadcasting(reference.unsorted, (given.rows, given.order), len(self.batch))[0]
-        space, points, omitted = jax.tree.map(self.flat, (given, points, self.omitted))
+        space, points = jax.tree.map(self.flat, (given, points))
         call = Call(points.dtype).with_attributes(metric="euclidean", p=2.0)
 
         def of_block(block: Block, exists: Array, state: _T) -> _T:
@@ -115,16 +104,11 @@ class InSpace(Source):
             (batch, x), y = jnp.divmod(block.x, jnp.asarray(self.n, jnp.int32)), block.y
             box = _take(space.query_segments, batch, x)
             rows = _take(space.queries, batch, x), _take(points, batch, y)
-            ends = images.displacement(*rows, block.shifts, _take(space.lattice, batch, box))[
-                :, None
-            ]
-            distances = kernels.paired(ends, jnp.zeros_like(ends[:1]), call=call)[:, 0, 0]
-            if omitted is not None:
-                own, other = (y, x) if self.points_omit else (x, y)
-                strides = images.strides(_take(space.reaches, batch, box))
-                label = jnp.stack([other, (block.shifts * strides).sum(-1, jnp.int32)], -1)
-                exists &= (_take(omitted, batch, own) != label[:, None]).any(-1).all(-1)
-            return visit(Found(batch, x, y, exists, distances), state)
+            ends = images.displacement(*rows, block.shifts, _take(space.lattice, batch, box))
+            distances = kernels.paired(ends[:, None], jnp.zeros_like(ends[:1, None]), call=call)
+            strides = images.strides(_take(space.reaches, batch, box))
+            numbers = (block.shifts * strides).sum(-1, jnp.int32)
+            return visit(Found(batch, x, y, exists, distances[:, 0, 0], numbers), state)
 
         # Each batch needs its own counts, whichever array brings it.
         queries = jnp.broadcast_to(given.queries, (*self.batch, *given.queries.shape[-2:]))
@@ -154,6 +138,6 @@ class AmongAll(Source):
 
         def of_tile(tile: Tile, distances: Array, counts: Array, y: Array, state: _T) -> _T:
             batch, x = tile.cut(batches, Role.X), tile.cut(rows, Role.X)
-            return visit(Found(batch, x, y.astype(jnp.int32), counts, distances), state)
+            return visit(Found(batch, x, y.astype(jnp.int32), counts, distances, 0 * batch), state)
 
         return self.operands.fold(of_tile, state, **self.options)

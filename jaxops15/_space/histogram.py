@@ -12,14 +12,13 @@ from jax.typing import ArrayLike
 from jaxops15._core import arguments, entry, mesh_axes
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call
-from jaxops15._pairs import choice, radii, shapes
+from jaxops15._pairs import choice, radii, segments, shapes
 from jaxops15._pairs.boxes.lattice import Box, Periodic
 from jaxops15._pairs.choice import SegmentIds
 from jaxops15._pairs.neighbours import BruteForce
 from jaxops15._pairs.scan import broadcasting
 from jaxops15._pairs.spec import Spec
 from jaxops15._pairs.tree import kernels
-from jaxops15._pairs.within import Within
 from jaxops15._space import request as requests
 from jaxops15._space import space as spaces
 from jaxops15._space import tally
@@ -173,17 +172,23 @@ class _Bins(NamedTuple):
     edges: Array
     weights: dict[str, Array]
 
-    def tally(self, kernel: Kernel, call: Call, rounded: np.dtype, *geometry: Array) -> Array:
-        """`call` is the one that measures, and `cdist` would round its distances to that dtype."""
-        rank, bins = geometry[1].ndim - 2, len(self.edges) - 1
+    def tally(
+        self,
+        kernel: Kernel,
+        measured: np.dtype,
+        rounded: np.dtype,
+        omitted: Array | None,
+        *rows: Array,
+    ) -> Array:
+        """Distances are measured in the first dtype, and `cdist` would round them to the second."""
+        rank, bins = rows[0].ndim - 2, len(self.edges) - 1
+        geometry = kernels.leaving_out(rank, omitted=omitted)[1], *rows
         batches = {f"the {side}' weights": a.shape[:-2] for side, a in self.weights.items()}
         batches["the rows"] = jnp.broadcast_shapes(*(a.shape[:rank] for a in geometry))
         arguments.require_broadcastable(_NAME, "batch shape", batches)
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(rounded, *self.weights.values())
-        summed = arguments.compute_dtype(
-            np.promote_types(call.dtype, arguments.compute_dtype(dtype))
-        )
+        summed = arguments.compute_dtype(np.promote_types(measured, arguments.compute_dtype(dtype)))
         one = jnp.ones((1, 1), summed)
         table = jnp.zeros(
             (1 if self.static.segments is None else self.static.segments, bins), summed
@@ -192,10 +197,11 @@ class _Bins(NamedTuple):
             *(self.weights.get(side, one).astype(summed) for side in ("queries", "points")),
             table,
         )
-        limits = radii.limits_of_bins(self.edges, rounded, call.dtype)
-        call = call.but(dtype=summed, weak_type=False).with_attributes(
+        limits = radii.limits_of_bins(self.edges, rounded, measured)
+        call = Call(summed).with_attributes(
+            once=self.static.symmetric,
             onto="bins" if self.weights else "counts",
-            measured=call.dtype.name,
+            measured=measured.name,
             to_odd=dtype != summed,
         )
         operands = (
@@ -208,12 +214,11 @@ class _Bins(NamedTuple):
 def _in_space(bins: _Bins, request: Request) -> tuple[Array, Array, Array]:
     """The histograms, which queries are spoilt, and their segments."""
     space = spaces.prepare(_SPEC, request)
-    omitted = kernels.leaving_out(space.inside.ndim - 2, omitted=space.omitted(True))[1]
-    call = space.call.but(attributes=()).with_attributes(once=bins.static.symmetric)
+    omitted = space.omitted(True)
 
     def among(tree: Points) -> Array:
         leaves = jax.tree.leaves(space._replace(tree=tree).search)
-        return bins.tally(tally.in_space, call, space.dtype, omitted, *leaves)
+        return bins.tally(tally.in_space, space.call.dtype, space.dtype, omitted, *leaves)
 
     totals = trees.searching(space.tree, among, space.inside.shape[-2])
     return totals, ~space.usable, space.search.query_segments
@@ -221,18 +226,23 @@ def _in_space(bins: _Bins, request: Request) -> tuple[Array, Array, Array]:
 
 def _among_all(bins: _Bins, request: Request) -> tuple[Array, Array, Array]:
     search = BruteForce(_SPEC, None, request.queries, request.tree.points, request.whole_choice)
-    within, order = Within(search), search.order
-    operands, call = within.operands()
-    ids, sorted_ids = (
+    order, chosen, measured = search.order, search.order.choice, search.call.dtype
+    rows = [
+        jnp.where(True if mask is None else mask[..., None], a.astype(measured), jnp.nan)
+        for a, mask in ((search.queries, chosen.query_where), (search.points, chosen.where))
+    ]
+    ids, *sorted_ids = (
         kernels.one_segment(search.queries) if a is None else a
-        for a in (search.choice.query_segments, order.choice.query_segments)
+        for a in (search.choice.query_segments, chosen.query_segments, chosen.point_segments)
     )
+    excluded = segments.as_operand(chosen.but(query_segments=None), search.n, search.rank)[0]
+    omitted = jnp.stack([excluded, 0 * excluded], -1).astype(jnp.int32)
+    sides = {"queries": order.queries, "points": order.points}
     weights = {
-        side: getattr(order, side)(arguments.with_rank(a, search.rank + 2))
-        for side, a in bins.weights.items()
+        k: sides[k](arguments.with_rank(a, search.rank + 2)) for k, a in bins.weights.items()
     }
-    call = call.with_attributes(once=bins.static.symmetric and order.choice.exclude_self)
     totals = bins._replace(weights=weights).tally(
-        tally.among_all, call, search.dtype, sorted_ids, *operands
+        tally.among_all, measured, search.dtype, omitted, *jax.lax.stop_gradient(rows), *sorted_ids
     )
-    return totals, within.is_bad, ids
+    spoilt = search.choice.spoilt
+    return totals, jnp.zeros_like(ids, bool) if spoilt is None else spoilt, ids

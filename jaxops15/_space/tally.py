@@ -19,8 +19,8 @@ from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Signature
 from jaxops15._pairs import within
 from jaxops15._pairs.blocks import adding
-from jaxops15._pairs.deferred import Deferred
 from jaxops15._pairs.reducers.sums import SUM
+from jaxops15._pairs.segments import joined, spans
 from jaxops15._pairs.tree import kernels, reference
 from jaxops15._pairs.tree import search as searches
 from jaxops15._pairs.tree.search import Search
@@ -44,33 +44,34 @@ def _result_size(sizes: dict) -> dict:
 
 
 def _by_blocks(
-    source: Source, factors: Factors, limits: Array, ids: Array, onto: str, platform: str | None
+    source: Source, ids: Array, rest: Sequence[Array], onto: str, mirrored: bool
 ) -> list[Array]:
-    """The totals, and what rounding has taken from them. `ids` are the queries' segments."""
-    segments, bins = factors.bins.shape[-2:]
+    """What a handler makes of the operands after its geometry. `ids` are the queries' segments."""
+    ids, limits, omitted, for_queries, for_points, table = map(source.flat, (ids, *rest))
+    segments, bins = table.shape[-2:]
     sizes = _result_size({"n": source.n, "m": source.m, "s": segments, "b": bins, "onto": onto})
-    size, dtype = sizes["r"] * sizes["c"], factors.bins.dtype
+    size = sizes["r"] * sizes["c"]
     total = math.prod(source.batch) * size
     if not jax.export.is_symbolic_dim(total) and total >= 2**31:
         raise ValueError(f"pair_histogram: a result would have {total} elements. Work on pieces.")
-    factors, limits, ids = jax.tree.map(source.flat, (factors, limits, ids))
 
     def visit(found: Found, state: tuple) -> tuple:
         segment, own = found.take(ids, found.x), _bin_of(found, limits)
         counts = found.counts & (own >= 0) & (own < bins) & (segment < segments)
-        of_query = found.take(factors.queries[..., 0], found.x)
-        of_point = found.take(factors.points[..., 0], found.y)
-        if onto in Factors._fields[:2]:
-            rows, other = (found.x, of_point) if onto == "queries" else (found.y, of_query)
-            entry = found.take(factors.bins, segment, own)
-            values, counts = entry * other, counts & (entry != 0)
+        omitter, other = (found.y, found.x) if mirrored else (found.x, found.y)
+        indices, numbers = jnp.unstack(found.take(omitted, omitter), axis=-1)
+        counts &= ((indices != other[..., None]) | (numbers != found.images[..., None])).all(-1)
+        weights = found.take(for_points, found.y)
+        if onto == "queries":
+            rows, factors = found.x, found.take(table, segment, own)
+            counts &= factors != 0
         else:
-            rows, values = segment * bins + own, of_query * of_point
+            rows, factors = segment * bins + own, found.take(for_queries, found.x)
         rows = jnp.where(counts, found.batch * jnp.asarray(size, jnp.int32) + rows, adding.NO_ROW)
-        values = jnp.broadcast_to(values, rows.shape)
-        return adding.add(SUM, state, values.ravel(), rows.ravel(), [], platform)
+        values = jnp.broadcast_to(factors * weights, rows.shape)
+        return adding.add(SUM, state, values.ravel(), rows.ravel(), [], "cuda")
 
-    state = SUM.of_total(jnp.zeros((total, 1), dtype))
+    state = SUM.of_total(jnp.zeros((total, 1), table.dtype))
     state = source.fold(visit, state) if segments else state
     return [a.reshape(*source.batch, sizes["r"], sizes["c"]) for a in state]
 
@@ -89,91 +90,79 @@ def _as_measured(operands: Sequence[Array], dtype: str) -> list[Array]:
     return [a.astype(dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a for a in operands]
 
 
-def _handled(
-    *operands: Array, onto: str, measured: str, points_omit: bool, **_: Any
-) -> list[Array]:
-    *geometry, for_queries, for_points, table = operands
-    space, (limits, omitted) = reference.Space.ahead_of(_as_measured(geometry, measured))
-    factors = Factors(for_queries[..., None], for_points[..., None], table)
+def _of_space(*operands: Array, onto: str, measured: str, mirrored: bool, **_: Any) -> list[Array]:
+    given, rest = reference.Space.ahead_of(operands)
+    space = reference.Space(*_as_measured(given, measured))
     with compat.off_the_mesh():
-        source = InSpace.of(space, limits, *factors, omitted=omitted, points_omit=points_omit)
-        return _by_blocks(source, factors, limits, space.query_segments, onto, "cuda")
+        return _by_blocks(InSpace.of(space, *rest), space.query_segments, rest, onto, mirrored)
+
+
+def _of_all(*operands: Array, onto: str, measured: str, mirrored: bool, **_: Any) -> list[Array]:
+    (queries, points, ids, point_ids), rest = _as_measured(operands[:4], measured), operands[4:]
+    radius = rest[0][..., -1:].astype(measured)
+    has_spans = ids.shape[-1] != 1  # Otherwise a mask says which points are of the one segment.
+    with compat.off_the_mesh():
+        point_ids = jnp.broadcast_to(point_ids, (*point_ids.shape[:-1], points.shape[-2]))
+        excluded, present = jnp.full_like(ids[..., None], -1), point_ids >= 0
+        if has_spans:
+            excluded = joined(excluded, spans(ids, point_ids))
+        else:
+            present &= point_ids == ids
+        given = within.Operands(queries, points, present, radius, jnp.zeros_like(radius), excluded)
+        source = AmongAll.of(given, *rest, metric="euclidean", p=2.0, spans=has_spans)
+        return _by_blocks(source, ids, rest, onto, mirrored)
 
 
 # As in src/problems/histogram.h. With `once`, the two sides and their weights are the same.
-_NATIVE = Kernel(
+_OF_BINS = "e,oxt,n,m,sb->rc,rc"
+_BY_TREE = Kernel(
     "pair_histogram",
-    Signature(f"{kernels.SPACE},e,oxt,n,m,sb->rc,rc", derived=_result_size, announces="limits"),
-    _handled,
+    Signature(f"{kernels.SPACE},{_OF_BINS}", derived=_result_size, announces="limits"),
+    _of_space,
     cpu=True,
+)
+_DENSE = Kernel(
+    "dense_histogram", Signature(f"nd,md,n,m,{_OF_BINS}", derived=_result_size), _of_all, cpu=True
 )
 
 
-def _in_space(
-    factors: Factors,
-    limits: Array,
-    omitted: Array,
-    *leaves: Array,
-    onto: str,
-    once: bool,
-    platform: Any,
-) -> list[Array]:
-    search, call = Search.of_leaves(leaves), Call(factors.bins.dtype)
-    weights = [factors.queries[..., 0], factors.points[..., 0]]
-    call = call.with_attributes(onto=onto, once=once, measured=limits.dtype.name, points_omit=False)
-    if onto == "points":
-        search, weights = search.mirrored(), weights[::-1]
-        call = call.with_attributes(onto="queries", points_omit=True)
-    return search.by_tree().search(_NATIVE, limits, omitted, *weights, factors.bins, call=call)
+def _by_tree(leaves: Sequence[Array], mirrored: bool, *rest: Array, call: Call) -> list[Array]:
+    search = Search.of_leaves(leaves)
+    return (search.mirrored() if mirrored else search).by_tree().search(_BY_TREE, *rest, call=call)
 
 
-def _among_all(
-    factors: Factors,
-    limits: Array,
-    ids: Array,
-    *operands: Array,
-    onto: str,
-    once: bool,
-    platform: Any,
-    **options: Any,
-) -> list[Array]:
-    """With `once`, it meets each pair once, and so each row must leave out itself."""
-    with compat.off_the_mesh():
-        source = AmongAll.of(
-            within.Operands(*operands), limits, ids, *factors, half=once, **options
-        )
-        return [a * (1 + once) for a in _by_blocks(source, factors, limits, ids, onto, platform)]
+def _densely(sides: Sequence[Array], mirrored: bool, *rest: Array, call: Call) -> list[Array]:
+    queries, points, ids, point_ids = sides
+    return _DENSE(*((points, queries, point_ids, ids) if mirrored else sides), *rest, call=call)
 
 
-class _Tally(Deferred):
-    """From the factors, the limits of the bins, and what says which pairs there are.
+class _Tally(Kernel):
+    """From the factors, the limits of the bins, what each query omits, and the rows.
 
     With the attribute `to_odd`, a further rounding of its result is as if it were the only one.
     """
 
-    def __init__(self, name: str, cores: str, add_up: Callable[..., list[Array]]) -> None:
-        signature = Signature(f"nv,mv,sb,e,{cores}->rc", derived=_result_size)
-        super().__init__(name, signature, self._rounded)
+    def __init__(self, name: str, rows: str, add_up: Callable[..., list[Array]]) -> None:
+        signature = Signature(f"nv,mv,sb,e,nxt,{rows}->rc", derived=_result_size)
+        super().__init__(name, signature, self._by_handler)
         self._add_up = add_up
         self.set_jvp(self._jvp)
         self.set_transpose(self._transpose)
 
-    def _rounded(
-        self,
-        *operands: Array,
-        sum_axes: tuple,
-        measured: str,
-        to_odd: bool,
-        platform: Any = None,
-        **options: Any,
+    def _by_handler(
+        self, *operands: Array, sum_axes: tuple, onto: str, measured: str, once: bool, to_odd: bool
     ) -> Array:
-        geometry = _as_measured(operands[3:], measured)
-        total, rest = self._add_up(Factors(*operands[:3]), *geometry, platform=platform, **options)
-        if not to_odd:
-            return total
-        bits = bitcast(total, f"int{8 * total.itemsize}")
-        outwards = (jnp.sign(rest) * jnp.sign(total)).astype(bits.dtype)
-        return bitcast(jnp.where(bits % 2 == 0, bits + outwards, bits), total.dtype)
+        """A tally onto the points is one onto the queries of the mirrored search."""
+        factors, mirrored = Factors(*operands[:3]), onto == "points"
+        limits, omitted, *rows = _as_measured(operands[3:], measured)
+        weights = [factors.queries[..., 0], factors.points[..., 0]][:: -1 if mirrored else 1]
+        call = Call(factors.bins.dtype).with_attributes(
+            onto="queries" if mirrored else onto, measured=measured, once=once, mirrored=mirrored
+        )
+        total, rest = self._add_up(
+            rows, mirrored, limits, omitted, *weights, factors.bins, call=call
+        )
+        return _to_odd(total, rest) if to_odd else total
 
     def _jvp(
         self, primals: Sequence[Array], tangents: Sequence[Any], call: Call
@@ -202,7 +191,14 @@ class _Tally(Deferred):
         return results
 
 
-# Its last operands are what each query omits, and the leaves of a Search.
-in_space = _Tally("tally_in_space", f"nxt,{','.join(searches.CORES)}", _in_space)
-# And these are the queries' segments, and those of a search by brute force.
-among_all = _Tally("tally_among_all", f"n,{within.CORES}", _among_all)
+def _to_odd(total: Array, rest: Array) -> Array:
+    """Of the two numbers around their sum, the one whose last bit is set."""
+    bits = bitcast(total, f"int{8 * total.itemsize}")
+    outwards = (jnp.sign(rest) * jnp.sign(total)).astype(bits.dtype)
+    return bitcast(jnp.where(bits % 2 == 0, bits + outwards, bits), total.dtype)
+
+
+# Its rows are the leaves of a Search.
+in_space = _Tally("tally_in_space", ",".join(searches.CORES), _by_tree)
+# And these are the queries, the points, and their sorted segments. Masked rows are NaN.
+among_all = _Tally("tally_among_all", "nd,md,n,m", _densely)

@@ -11,6 +11,7 @@ enum class Tally {
   kOntoQueries  // For each query: its points' weights, each times the table's entry for its bin.
 };
 
+// If it has y, those are the points, and there is no tree. Both sides are then sorted by segment.
 struct HistogramProblem : PairProblem {
   Tally tally;
   Space space;  // If it is mutual, so are the weights, and only a query's own point is omitted.
@@ -18,10 +19,10 @@ struct HistogramProblem : PairProblem {
   Operand limits;          // (bins + 1). Bin b is from above limit b up to limit b + 1.
   // (n), (m) and (segments, bins). They have the results' dtype, which may be wider than the rows'.
   Operand query_weights, point_weights, table;
-  // As in a SearchProblem. With `points_omit`, it has a row for each point, and names queries.
+  // As in a SearchProblem. If the user's sides are mirrored, it has a row for each point instead.
   Operand omitted;
   int64_t omissions;
-  bool points_omit;
+  bool mirrored;
   Operand rests;  // A result: what rounding has taken from the first.
 };
 

@@ -16,10 +16,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops15._core import arguments, mesh_axes
+from jaxops15._core import arguments, compat, lowering, mesh_axes
 from jaxops15._core.kernel import Kernel, LoweredKernel
 from jaxops15._core.signature import Call, Signature
-from jaxops15._pairs.deferred import Deferred
+from jaxops15._jit import backends
 from jaxops15._pairs.scan import broadcasting
 from jaxops15._pairs.tree import kernels, reference
 
@@ -222,25 +222,32 @@ class Search:
     def __call__(self, kernel: Kernel, *rest: Array, call: Call) -> Any:
         """Calls one of the kernels that take a space, for a Euclidean radius."""
         leaves, layout = jax.tree.flatten(self)
-        return _sorting(kernel, layout)(*leaves, *rest, call=call)
+        return _deferred(kernel, layout)(*leaves, *rest, call=call)
 
 
 # The core dimensions of its leaves.
 CORES = f"nd,n,n,gdd,gd,md,m,m,{kernels.NODES}".split(",")
 
 
-class _Sorting(Deferred):
+class _Deferred(Kernel):
     """Takes the leaves of a Search in the place of a space."""
 
     def __init__(self, kernel: Kernel, layout: Any) -> None:
         self._kernel, self._layout = kernel, layout
         cores = *CORES[: layout.num_leaves], *kernel.signature.operands[_SPACE:]
         super().__init__(f"sort_and_{kernel.name}", kernel.signature.taking(*cores), self.reference)
+        compat.set_lowering(self.primitive, functools.partial(self._lower, "cpu"), "cpu")
 
-    def reference(self, *operands: Array, call: Call) -> Any:
-        count, platform = self._layout.num_leaves, dict(call.attributes).get("platform")
+    def reference(self, *operands: Array, call: Call, platform: str | None = None) -> Any:
+        count = self._layout.num_leaves
         space = jax.tree.unflatten(self._layout, operands[:count]).sorted_for(platform)
-        return space.search(self._kernel, *operands[count:], call=call.without("platform"))
+        return space.search(self._kernel, *operands[count:], call=call)
+
+    def _lower(self, platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
+        if compat.combiner_of(ctx, self.primitive):
+            return lowering.lower_reference(self, ctx, *operands, call=call)
+        own = functools.partial(self.reference, call=call, platform=backends.kind_of(ctx, platform))
+        return compat.inline(ctx, own, operands, call.needs_x64)
 
 
-_sorting = functools.cache(_Sorting)
+_deferred = functools.cache(_Deferred)

@@ -129,7 +129,6 @@ Job plan_search(const NeighbourProblem& problem) {
   const int64_t queries = shares.usual_own, points = shares.usual_other;
   few ? constants.suit(queries, points, d)
       : constants.suit(std::min(points, d > kDepth ? kBlockRows : points), queries, d);
-  constants.tiled |= d <= kMostAxes;  // A tile adds the features in the order that a tree does.
   const auto search = std::make_shared<const Sweep<T>>(Sweep<T>{problem, shares, constants});
 
   const auto with = [&]<class Formula>(std::type_identity<Formula>, auto traversal) {

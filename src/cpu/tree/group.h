@@ -154,6 +154,9 @@ class Group {
 
   void lower_bar(Keys keys, Keys indices) { bar_.set(groups_.ruler_, keys, indices); }
 
+  // Hits have states, of which those below the least may have underflowed.
+  static constexpr bool kHasStates = true;
+  T least_state() const { return groups_.ruler_.least_state; }
   // The distances of a hit's lanes, with the bits that measuring all pairs would give.
   JAXOPS_INLINE V distances(const Hits<T>& hits, int h) const {
     const V states = hits.states[h], found = groups_.plain_distances(states);

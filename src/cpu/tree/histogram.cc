@@ -1,83 +1,11 @@
-// Histograms of pairs. A walk's hits come with their states, and a batch of them spans few bins, so
-// most often comparing whole vectors with those few limits is all that it takes.
+// Histograms of pairs, which a tree finds, or else measuring them all.
 #include <map>
-#include <vector>
 
-#include "cpu/rows/split.h"
-#include "cpu/tree/group.h"
-#include "ops/reducers/sum.h"
+#include "cpu/tree/bins.h"
+#include "cpu/tree/dense.h"
 
 namespace jaxops::cpu {
 namespace {
-
-// A value's slot is the number of limits below it. So bin b is slot b + 1.
-template <class T>
-class Slots {
-  using Key = typename Format<T>::Signed;
-  // With fewer cells, more values would share theirs with a limit.
-  static constexpr int kCellsPerLimit = 32, kMostCells = 1 << 16;
-
- public:
-  // The bits of values that are not negative ascend as they do. A table has the first slot of each
-  // cell of those.
-  explicit Slots(std::vector<T> limits) : limits_(std::move(limits)) {
-    T least = infinity<T>(), most = 0;
-    for (const T limit : limits_) {
-      if (limit > 0 && is_finite(limit)) least = min(limit, least), most = max(limit, most);
-    }
-    first_ = bit_cast<Key>(min(least, most)), last_ = bit_cast<Key>(most) + 1;
-    const int64_t cells = std::min<int64_t>(kCellsPerLimit * limits_.size(), kMostCells);
-    while ((last_ - first_) >> shift_ >= cells) ++shift_;
-    limits_.push_back(infinity<T>());
-    table_.resize(cell(last_) + 1);
-    int slot = 0;
-    for (size_t c = 0; c < table_.size(); ++c) {
-      while ((c ? bit_cast<T>(first_ + (Key(c) << shift_)) : 0) > limits_[slot]) ++slot;
-      table_[c] = slot;
-    }
-  }
-
-  template <class Keys>
-  JAXOPS_INLINE Keys cell(Keys bits) const {
-    return (min(max(bits, Keys{} + first_), Keys{} + last_) - first_) >> shift_;
-  }
-  JAXOPS_INLINE int of(T value, Key cell) const {
-    int slot = table_[cell];
-    slot += value > limits_[slot];
-    while (value > limits_[slot]) [[unlikely]]
-      ++slot;
-    return slot;
-  }
-  JAXOPS_INLINE int of(T value) const { return of(value, cell(bit_cast<Key>(value))); }
-  JAXOPS_INLINE T limit(int slot) const { return limits_[slot]; }
-
- private:
-  std::vector<T> limits_;
-  std::vector<int32_t> table_;
-  Key first_, last_;
-  int shift_ = 0;
-};
-
-// States need no root, but those that have left the range do not tell the bin.
-template <class T>
-struct Bins {
-  Slots<T> of_distances, of_states;
-
-  explicit Bins(std::vector<T> limits) : of_distances(limits), of_states(as_states(limits)) {}
-
- private:
-  static std::vector<T> as_states(std::vector<T> limits) {
-    for (T& limit : limits) limit = limit > 0 ? greatest_state(limit) : limit;
-    return limits;
-  }
-};
-
-using Total = Compensated<double>;
-
-double value_at(const Matrix& matrix, int64_t row, int64_t column = 0) {
-  return matrix.first.dtype == DType::kFloat64 ? matrix.as<double>()[row][column]
-                                               : matrix.as<float>()[row][column];
-}
 
 void put(const HistogramProblem& problem, const Batch& batch, int64_t at, Total sum) {
   visit_compute_type(problem.result.first.dtype, [&]<class R>(R) {
@@ -88,213 +16,20 @@ void put(const HistogramProblem& problem, const Batch& batch, int64_t at, Total 
   });
 }
 
-// The pairs of one group of queries.
-template <class T>
-class Binner {
-  using V = Vec<T>;
-  using Key = typename Format<T>::Signed;
-  using Keys = Vec<Key>;
-  static constexpr int kMost = Hits<T>::kMost;
-  // Looking up a pair's slot takes as long as comparing this many vectors with a limit.
-  static constexpr int kComparisonsPerLookup = 3;
-
- public:
-  // There is a sum for each slot, or onto the queries for each lane.
-  Binner(const HistogramProblem& problem, const Groups<T>& groups, Group<T>& group,
-         const Bins<T>& bins, Total* sums)
-      : problem_(problem),
-        group_(group),
-        bins_(bins),
-        least_state_(groups.ruler().least_state),
-        omitted_(group.batch[problem.omitted].template as<int32_t>()),
-        is_wider_(problem.result.first.dtype != kDTypeOf<T>),
-        sums_(sums) {
-    for (int lane = 0; lane < kLanes<T>; ++lane) {
-      const bool is_weighted = problem.tally == Tally::kOntoBins;
-      factors_[lane] =
-          is_weighted ? value_at(group.batch[problem.query_weights], group.queries[lane]) : 1;
-      has_finite_factors_ &= is_finite(factors_[lane]);
-    }
-  }
-
-  void run() {
-    group_.meets_once = problem_.space.mutual;
-    group_.find_within([&](const Hits<T>& hits) { take(hits); });
-  }
-
- private:
-  void take(const Hits<T>& hits) {
-    const auto keep = [&](auto mask_at) {
-      for (int h = 0; h < hits.count; ++h) lanes_[h] = hits.lanes[h] & mask_at(h);
-    };
-    // The lanes whose own places are ahead of a hit's, or so many after it.
-    const auto ahead = [&](int h, int more) {
-      return first_bits(std::max(hits.places[h] - group_.first + more, 0));
-    };
-    if (!group_.meets_once) {
-      keep([](int) { return ~0u; }), omit(hits), add(hits, 1);
-    } else if (hits.code != group_.images.centre() ||
-               hits.places[0] >= group_.first + group_.count) {
-      keep([](int) { return ~0u; }), add(hits, 2);
-    } else {
-      keep([&](int h) { return ahead(h, 0); }), add(hits, 2);
-      keep([&](int h) { return ahead(h, 1) ^ ahead(h, 0); });
-      omit(hits), add(hits, 1);
-    }
-  }
-
-  void omit(const Hits<T>& hits) {
-    const int number = group_.images.number(hits.code);
-    const auto of_lanes = [&](auto value) {
-      Keys values;
-      for (int lane = 0; lane < kLanes<T>; ++lane) values[lane] = value(group_.queries[lane]);
-      return values;
-    };
-    const auto named = [&](int row, int64_t e) {
-      return omitted_[row][2 * e + 1] == number ? omitted_[row][2 * e] : -1;
-    };
-    for (int64_t e = 0; e < problem_.omissions; ++e) {
-      const Keys own =
-          of_lanes([&](int query) { return problem_.points_omit ? query : named(query, e); });
-      for (int h = 0; any(own >= 0) && h < hits.count; ++h)
-        lanes_[h] &=
-            ~bits_of(own == (problem_.points_omit ? named(hits.indices[h], e) : hits.indices[h]));
-    }
-  }
-
-  // Lanes without a pair get NaN. Returns the least value and the greatest.
-  JAXOPS_INLINE Pack<T, 2> fill(auto value_at) {
-    Pack<V, 2> range{infinity<V>(), V{}};
-    for (int h = 0; h < count_; ++h) {
-      const V values = values_[h] = mask_of<T>(lanes_[h]) ? value_at(h) : quiet_nan<V>();
-      range = {min(values, range[0]), max(values, range[1])};
-    }
-    return range_of_lanes<T>(range);
-  }
-
-  void add(const Hits<T>& hits, int times) {
-    int pairs = 0;
-    for (int h = 0; h < hits.count; ++h) pairs += std::popcount(lanes_[h]);
-    if (pairs == 0) return;
-    count_ = hits.count, times_ = times;
-    Pack<T, 2> range = fill([&](int h) { return hits.states[h]; });
-    const bool are_trusted = range[0] >= least_state_ && is_finite(range[1]);
-    if (!are_trusted) range = fill([&](int h) { return group_.distances(hits, h); });
-    const Slots<T>& slots = are_trusted ? bins_.of_states : bins_.of_distances;
-    const int first = slots.of(range[0]), last = slots.of(range[1]);
-    const bool spans_few = int64_t{last - first} * count_ < kComparisonsPerLookup * pairs;
-
-    if (problem_.tally == Tally::kCounts)
-      return spans_few ? count_by_limits(slots, first, last, pairs) : count_by_pairs(slots);
-    const Matrix weights = group_.batch[problem_.point_weights];
-    for (int h = 0; h < count_; ++h) weights_[h] = value_at(weights, hits.indices[h]);
-    // A lane without a pair in some slot has a sum of 0 there, which must stay so.
-    bool by_limits = spans_few && !is_wider_ && has_finite_factors_;
-    for (int slot = first; by_limits && slot <= last; ++slot) by_limits = is_finite(entry(slot));
-    by_limits ? weigh_by_limits(slots, first, last) : weigh_by_pairs(slots);
-  }
-
-  void count_by_limits(const Slots<T>& slots, int first, int last, int pairs) {
-    int below = 0;
-    for (int slot = first; slot < last; ++slot) {
-      const V limit = splat<V>(slots.limit(slot));
-      int within = 0;
-#pragma GCC unroll 4
-      for (int h = 0; h < count_; ++h)
-        within += std::popcount(bits_at_most(values_[h], limit, ~0u));
-      sums_[slot].total += times_ * (within - std::exchange(below, within));
-    }
-    sums_[last].total += times_ * (pairs - below);
-  }
-
-  void weigh_by_limits(const Slots<T>& slots, int first, int last) {
-    T weights[kMost];
-    std::copy_n(weights_, count_, weights);
-    for (int slot = first; slot <= last; ++slot) {
-      const T low = slot == first ? -1 : slots.limit(slot - 1), high = slots.limit(slot);
-      V sum{};
-      for (int top = 0; top < count_; top += kPlainRows) {
-        V run{};
-        for (int h = top; h < std::min(top + kPlainRows, count_); ++h)
-          run = (values_[h] > low) & (values_[h] <= high) ? run + weights[h] : run;
-        sum += run;
-      }
-      double total = 0;
-      const double factor = entry(slot);
-      for (int lane = 0; factor != 0 && lane < group_.count; ++lane) {
-        if (problem_.tally == Tally::kOntoQueries) sums_[lane].add(factor * sum[lane]);
-        total += factors_[lane] * sum[lane];
-      }
-      if (problem_.tally == Tally::kOntoBins) sums_[slot].add(times_ * total);
-    }
-  }
-
-  // Calls visit(slot, hit, lane).
-  JAXOPS_INLINE void for_pairs(const Slots<T>& slots, auto visit) const {
-    Key bits[(kMost + 1) * kLanes<T>], cells[(kMost + 1) * kLanes<T>],
-        places[(kMost + 1) * kLanes<T>];
-    int pairs = 0;
-    for (int h = 0; h < count_; ++h) {
-      store(bits + pairs, only_lanes<Key>(Keys(values_[h]), lanes_[h]));
-      store(places + pairs, only_lanes<Key>(lane_numbers<Key>() + h * kLanes<T>, lanes_[h]));
-      pairs += std::popcount(lanes_[h]);
-    }
-    for (int p = 0; p < pairs; p += kLanes<T>) store(cells + p, slots.cell(load(bits + p)));
-    for (int p = 0; p < pairs; ++p)
-      visit(slots.of(bit_cast<T>(bits[p]), cells[p]), size_t(places[p]) / kLanes<T>,
-            size_t(places[p]) % kLanes<T>);
-  }
-  void count_by_pairs(const Slots<T>& slots) {
-    for_pairs(slots, [sums = sums_, times = double(times_)](int slot, int, int) {
-      sums[slot].total += times;
-    });
-  }
-  void weigh_by_pairs(const Slots<T>& slots) {
-    const bool compensates = problem_.result.first.dtype == DType::kFloat64;
-    const auto add = [=](Total& sum, double term) {
-      compensates ? sum.add(term) : void(sum.total += term);
-    };
-    if (problem_.tally == Tally::kOntoBins) {
-      return for_pairs(slots, [&](int slot, int h, int lane) {
-        add(sums_[slot], times_ * factors_[lane] * weights_[h]);
-      });
-    }
-    for_pairs(slots, [&](int slot, int h, int lane) {
-      if (const double factor = entry(slot); factor != 0) add(sums_[lane], factor * weights_[h]);
-    });
-  }
-
-  // What multiplies the pairs of a slot.
-  JAXOPS_INLINE double entry(int slot) const {
-    if (slot == 0 || slot > problem_.bins) return 0;
-    return problem_.tally == Tally::kOntoBins ? 1 : value_at(table_, 0, slot - 1);
-  }
-
-  const HistogramProblem& problem_;
-  Group<T>& group_;
-  const Bins<T>& bins_;
-  const T least_state_;
-  const Strided<int32_t> omitted_;
-  const Matrix table_ = group_.batch[problem_.table].from(group_.part.segment);
-  const bool is_wider_;
-  Total* const sums_;
-  double factors_[kLanes<T>];  // The queries' weights.
-  bool has_finite_factors_ = true;
-
-  // Of the hits at hand.
-  int count_, times_;
-  uint32_t lanes_[kMost];
-  V values_[kMost];
-  double weights_[kMost];
-};
-
-template <class T>
+// A part is a run of the groups' tasks, of one batch, with sums of its own.
+template <class T, class Groups>
 class Histogram {
+  // Parts are fewer than tasks if their sums would be more than these, but some must remain.
+  static constexpr int64_t kMostSums = 1 << 20, kLeastParts = 16;
+
  public:
-  explicit Histogram(const HistogramProblem& problem)
+  Histogram(const HistogramProblem& problem, Groups groups)
       : problem_(problem),
-        groups_(problem, problem.space, Norm::kEuclidean),
-        rows_(groups_.tasks()) {
+        groups_(std::move(groups)),
+        tasks_(groups_.tasks() / volume(problem.batches)),
+        parts_(std::min(
+            tasks_, std::max(kMostSums / (volume(problem.batches) * problem.bins), kLeastParts))),
+        rows_(volume(problem.batches) * parts_) {
     const Axes kept = partition(problem.batches, problem.limits.slot).kept;
     for (int64_t set = 0; set < volume(kept); ++set) {
       const T* limits = Batch{}.moved(kept, set).start<T>(problem.limits);
@@ -302,15 +37,15 @@ class Histogram {
     }
   }
 
-  static Job stages(std::shared_ptr<Histogram> self) {
-    const Groups<T>& groups = self->groups_;
-    Job job = groups.stages();
-    const double size = self->problem_.result_size;
+  static Job plan(const HistogramProblem& problem, Groups groups) {
+    const auto self = std::make_shared<Histogram>(problem, std::move(groups));
+    const double size = problem.result_size;
+    Job job = self->groups_.stages();
     job.push_back({1, size, [=](int64_t) { self->clear(); }});
-    if (groups.queries() == 0) return job;
-    job.push_back({groups.tasks(), 30 * groups.vectors_of_pairs(),
-                   [=](int64_t task) { self->search(task); }});
-    job.push_back({groups.batch_count(), 4 * size, [=](int64_t batch) { self->merge(batch); }});
+    if (problem.n == 0) return job;
+    job.push_back({std::ssize(self->rows_), 30 * self->groups_.vectors_of_pairs(),
+                   [=](int64_t part) { self->search(part); }});
+    job.push_back({volume(problem.batches), 4 * size, [=](int64_t batch) { self->merge(batch); }});
     return job;
   }
 
@@ -323,34 +58,34 @@ class Histogram {
       std::memset(result.first.data, 0, problem_.result_size * size_of(result.first.dtype));
   }
 
-  void search(int64_t task) {
-    groups_.for_task(task, [&](Group<T>& group) {
+  void search(int64_t part) {
+    const auto visit = [&]<class Group>(Group& group) {
       const int32_t segment = group.part.segment;
       if (segment < 0 || segment >= problem_.segments) return;
       const Bins<T>& bins = bins_[group.batch.offsets[problem_.limits.slot] / (problem_.bins + 1)];
-      if (problem_.tally == Tally::kOntoQueries) {
-        Total sums[kLanes<T>];
-        Binner<T>(problem_, groups_, group, bins, sums).run();
-        for (int lane = 0; lane < group.count; ++lane)
-          put(problem_, group.batch, group.queries[lane], sums[lane]);
-      } else {
-        auto& sums = rows_[task].try_emplace(segment, problem_.bins + 2).first->second;
-        Binner<T>(problem_, groups_, group, bins, sums.data()).run();
-      }
-    });
+      const bool onto_queries = problem_.tally == Tally::kOntoQueries;
+      Total of_lanes[kLanes<T>];
+      Total* const sums =
+          onto_queries ? of_lanes
+                       : rows_[part].try_emplace(segment, problem_.bins + 2).first->second.data();
+      Binner<T, Group>(problem_, group, bins, sums).run();
+      for (int lane = 0; onto_queries && lane < group.count; ++lane)
+        put(problem_, group.batch, group.queries[lane], sums[lane]);
+    };
+    for (int64_t task = part * tasks_ / parts_; task < (part + 1) * tasks_ / parts_; ++task)
+      groups_.for_task(task, visit);
   }
 
   void merge(int64_t batch) {
-    const int64_t tasks = groups_.tasks() / groups_.batch_count();
-    Rows& all = rows_[batch * tasks];
-    for (int64_t task = batch * tasks + 1; task < (batch + 1) * tasks; ++task) {
-      all.merge(rows_[task]);  // That leaves the segments which both have.
-      for (const auto& [segment, sums] : rows_[task]) {
+    Rows& all = rows_[batch * parts_];
+    for (Rows& rows : std::span(&all + 1, parts_ - 1)) {
+      all.merge(rows);  // That leaves the segments which both have.
+      for (const auto& [segment, sums] : rows) {
         Total* const totals = all[segment].data();
         for (size_t slot = 0; slot < sums.size(); ++slot) totals[slot].merge(sums[slot]);
       }
     }
-    const Batch own = groups_.batch(batch);
+    const Batch own = Batch{}.moved(problem_.batches, batch);
     for (const auto& [segment, sums] : all) {
       for (int64_t b = 0; b < problem_.bins; ++b)
         put(problem_, own, segment * problem_.bins + b, sums[b + 1]);
@@ -358,16 +93,20 @@ class Histogram {
   }
 
   const HistogramProblem problem_;
-  const Groups<T> groups_;
+  const Groups groups_;
+  const int64_t tasks_, parts_;  // Of each batch.
   std::vector<Bins<T>> bins_;
-  std::vector<Rows> rows_;  // Of each task.
+  std::vector<Rows> rows_;  // Of each part.
 };
 
 }  // namespace
 
 Job plan(const HistogramProblem& problem) {
   return visit_compute_type(problem.compute, [&]<class T>(T) {
-    return Histogram<T>::stages(std::make_shared<Histogram<T>>(problem));
+    if (problem.y)
+      return Histogram<T, DenseGroups<T>>::plan(problem,
+                                                {problem, problem.space, problem.mirrored});
+    return Histogram<T, Groups<T>>::plan(problem, {problem, problem.space, Norm::kEuclidean});
   });
 }
 

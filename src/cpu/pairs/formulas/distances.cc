@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/space/tree.h"
+
 namespace jaxops::cpu {
 namespace {
 
@@ -28,11 +30,13 @@ bool any_value(Matrix matrix, int rows, int64_t d, Test is_found) {
 }  // namespace
 
 // A tile pays for packing, and for the lanes that the columns leave empty. A lone pair pays for a
-// second load per step, and for joining its lanes.
+// second load per step, and for joining its lanes. But only a tile adds the features in the order
+// that a tree does.
 template <class T>
 void Distances<T>::Constants::suit(double rows, double columns, int64_t d) {
-  tiled = std::ceil(columns / kLanes<T>) * (rows * d * cost + 30 * round_up(d, kLanes<T>)) <
-          rows * columns * (ceil_div(d, kLanes<T>) * (cost + 3) + 60);
+  tiled = d <= kMostAxes ||
+          std::ceil(columns / kLanes<T>) * (rows * d * cost + 30 * round_up(d, kLanes<T>)) <
+              rows * columns * (ceil_div(d, kLanes<T>) * (cost + 3) + 60);
 }
 
 template <class T>
