@@ -35,8 +35,6 @@ std::optional<Problem> read_bins(Reader& read, const Call& call, HistogramProble
   problem.omissions = read.size('x');
   problem.bins = read.size('b') = read.size('e') - 1;
   check(problem.bins > 0 && problem.bins < 1 << 30, "expected from 1 to 2^30 bins");
-  if (problem.y)
-    problem.space.radii = {problem.limits.first + problem.bins, 0, problem.limits.slot};
 
   read.compute() = call.results[0].buffer.dtype;
   check(size_of(read.compute()) >= size_of(problem.compute), "the results are too narrow");

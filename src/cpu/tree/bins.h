@@ -105,84 +105,91 @@ class Binner {
       factors_[lane] =
           is_weighted ? value_at(group.batch[problem.query_weights], group.queries[lane]) : 1;
       has_finite_factors_ &= is_finite(factors_[lane]);
+      for (int64_t e = 0; !omits_ && e < problem.omissions; ++e)
+        omits_ = problem.mirrored || omitted_[group.queries[lane]][2 * e] >= 0;
     }
   }
 
   void run() {
     group_.meets_once = problem_.space.mutual;
-    group_.find_within([&](const Hits<T>& hits) { take(hits); });
+    group_.find_around([&](const Hits<T>& hits) { take(hits); });
   }
 
  private:
   void take(const Hits<T>& hits) {
-    const auto keep = [&](auto mask_at) {
-      for (int h = 0; h < hits.count; ++h) lanes_[h] = hits.lanes[h] & mask_at(h);
-    };
-    // The lanes whose own places are ahead of a hit's, or so many after it.
-    const auto ahead = [&](int h, int more) {
-      return first_bits(std::max(hits.places[h] - group_.first + more, 0));
-    };
-    if (!group_.meets_once) {
-      keep([](int) { return ~0u; }), omit(hits), add(hits, 1);
-    } else if (group_.images.number(hits.code) != 0 ||
-               hits.places[0] >= group_.first + group_.count) {
-      keep([](int) { return ~0u; }), add(hits, 2);
-    } else {
-      keep([&](int h) { return ahead(h, 0); }), add(hits, 2);
-      keep([&](int h) { return ahead(h, 1) ^ ahead(h, 0); });
-      omit(hits), add(hits, 1);
-    }
+    count_ = hits.count;
+    const Keys own = lane_numbers<Key>() + group_.first;
+    if (!group_.meets_once)
+      return add(hits, omits_ ? less_omitted(hits, hits.states) : hits.states, 1);
+    if (group_.images.number(hits.code) != 0 || hits.places[0] >= group_.first + group_.count)
+      return add(hits, hits.states, 2);
+    add(hits, kept(hits.states, [&](int h) { return own < hits.places[h]; }), 2);
+    add(hits, less_omitted(hits, kept(hits.states, [&](int h) { return own == hits.places[h]; })),
+        1);
   }
 
-  void omit(const Hits<T>& hits) {
+  // The other lanes become NaN.
+  JAXOPS_INLINE const V* kept(const V* values, auto lanes_of) {
+    for (int h = 0; h < count_; ++h) changed_[h] = lanes_of(h) ? values[h] : quiet_nan<V>();
+    return changed_;
+  }
+
+  const V* less_omitted(const Hits<T>& hits, const V* values) {
     const int number = group_.images.number(hits.code);
-    const auto of_lanes = [&](auto value) {
-      Keys values{};
-      for (int lane = 0; lane < kLanes<T>; ++lane) values[lane] = value(group_.queries[lane]);
-      return values;
-    };
-    const auto named = [&](int row, int64_t e) {
-      return omitted_[row][2 * e + 1] == number ? omitted_[row][2 * e] : -1;
-    };
     for (int64_t e = 0; e < problem_.omissions; ++e) {
-      const Keys own =
-          of_lanes([&](int query) { return problem_.mirrored ? query : named(query, e); });
-      for (int h = 0; any(own >= 0) && h < hits.count; ++h)
-        lanes_[h] &=
-            ~bits_of(own == (problem_.mirrored ? named(hits.indices[h], e) : hits.indices[h]));
+      const auto named = [&](int row) {
+        return omitted_[row][2 * e + 1] == number ? omitted_[row][2 * e] : -1;
+      };
+      Keys own{};
+      for (int lane = 0; lane < kLanes<T>; ++lane)
+        own[lane] = problem_.mirrored ? group_.queries[lane] : named(group_.queries[lane]);
+      values = kept(values, [&](int h) {
+        const int index = group_.index(hits.places[h]);
+        return own != (problem_.mirrored ? named(index) : index);
+      });
     }
+    return values;
   }
 
-  // Lanes without a pair get NaN. Returns the least value and the greatest.
-  JAXOPS_INLINE Pack<T, 2> fill(auto value_at) {
-    Pack<V, 2> range{infinity<V>(), V{}};
-    for (int h = 0; h < count_; ++h) {
-      const V values = values_[h] = mask_of<T>(lanes_[h]) ? value_at(h) : quiet_nan<V>();
-      range = {min(values, range[0]), max(values, range[1])};
+  // Of the values that are not NaN. Two chains hide the latency.
+  JAXOPS_INLINE Pack<T, 2> range() const {
+    V low = infinity<V>(), high{}, other_low = low, other_high{};
+    for (int h = 0; h < count_; h += 2) {
+      const V first = values_[h], second = values_[std::min(h + 1, count_ - 1)];
+      low = min(first, low), high = max(first, high);
+      other_low = min(second, other_low), other_high = max(second, other_high);
     }
-    return range_of_lanes<T>(range);
+    return range_of_lanes<T>({min(low, other_low), max(high, other_high)});
+  }
+  JAXOPS_INLINE int count_up_to(T limit) const {
+    Keys counts{};
+#pragma GCC unroll 4
+    for (int h = 0; h < count_; ++h) counts -= values_[h] <= limit;
+    return sum_of_lanes<Key>(counts);
   }
 
-  void add(const Hits<T>& hits, int times) {
-    int pairs = 0;
-    for (int h = 0; h < hits.count; ++h) pairs += std::popcount(lanes_[h]);
-    if (pairs == 0) return;
-    count_ = hits.count, times_ = times;
-    Pack<T, 2> range;
+  void add(const Hits<T>& hits, const V* values, int times) {
+    values_ = values, times_ = times;
+    Pack<T, 2> ends = range();
     bool by_states = false;
     if constexpr (Group::kHasStates) {
-      range = fill([&](int h) { return hits.states[h]; });
-      by_states = range[0] >= group_.least_state() && is_finite(range[1]);
+      by_states = ends[0] >= group_.least_state() &&
+                  is_finite(min(ends[1], bins_.of_states.limit(problem_.bins)));
+      if (!by_states) {
+        for (int h = 0; h < count_; ++h) changed_[h] = group_.distances(values[h], hits.places[h]);
+        values_ = changed_, ends = range();
+      }
     }
-    if (!by_states) range = fill([&](int h) { return group_.distances(hits, h); });
     const Slots<T>& slots = by_states ? bins_.of_states : bins_.of_distances;
-    const int first = slots.of(range[0]), last = slots.of(range[1]);
+    const int first = slots.of(ends[0]), last = std::min<int>(slots.of(ends[1]), problem_.bins);
+    if (first > last) return;
+    const int pairs = count_up_to(slots.limit(last));
     const bool spans_few = int64_t{last - first} * count_ < kComparisonsPerLookup * pairs;
 
     if (problem_.tally == Tally::kCounts)
       return spans_few ? count_by_limits(slots, first, last, pairs) : count_by_pairs(slots);
     const Matrix weights = group_.batch[problem_.point_weights];
-    for (int h = 0; h < count_; ++h) weights_[h] = value_at(weights, hits.indices[h]);
+    for (int h = 0; h < count_; ++h) weights_[h] = value_at(weights, group_.index(hits.places[h]));
     // A lane without a pair in some slot has a sum of 0 there, which must stay so.
     bool by_limits = spans_few && !is_wider_ && has_finite_factors_;
     for (int slot = first; by_limits && slot <= last; ++slot) by_limits = is_finite(entry(slot));
@@ -192,11 +199,7 @@ class Binner {
   void count_by_limits(const Slots<T>& slots, int first, int last, int pairs) {
     int below = 0;
     for (int slot = first; slot < last; ++slot) {
-      const V limit = splat<V>(slots.limit(slot));
-      int within = 0;
-#pragma GCC unroll 4
-      for (int h = 0; h < count_; ++h)
-        within += std::popcount(bits_at_most(values_[h], limit, ~0u));
+      const int within = count_up_to(slots.limit(slot));
       sums_[slot].total += times_ * (within - std::exchange(below, within));
     }
     sums_[last].total += times_ * (pairs - below);
@@ -234,9 +237,10 @@ class Binner {
         places[(kMost + 1) * kLanes<T>];
     int pairs = 0;
     for (int h = 0; h < count_; ++h) {
-      store(bits + pairs, only_lanes<Key>(Keys(values_[h]), lanes_[h]));
-      store(places + pairs, only_lanes<Key>(lane_numbers<Key>() + h * kLanes<T>, lanes_[h]));
-      pairs += std::popcount(lanes_[h]);
+      const uint32_t lanes = bits_at_most(values_[h], splat<V>(slots.limit(problem_.bins)), ~0u);
+      store(bits + pairs, only_lanes<Key>(Keys(values_[h]), lanes));
+      store(places + pairs, only_lanes<Key>(lane_numbers<Key>() + h * kLanes<T>, lanes));
+      pairs += std::popcount(lanes);
     }
     for (int p = 0; p < pairs; p += kLanes<T>) store(cells + p, slots.cell(load(bits + p)));
     for (int p = 0; p < pairs; ++p)
@@ -277,12 +281,12 @@ class Binner {
   const bool is_wider_;
   Total* const sums_;
   double factors_[kLanes<T>];  // The queries' weights.
-  bool has_finite_factors_ = true;
+  bool has_finite_factors_ = true, omits_ = false;
 
   // Of the hits at hand.
   int count_, times_;
-  uint32_t lanes_[kMost];
-  V values_[kMost];
+  const V* values_;
+  V changed_[kMost];  // The values, unless those are the hits' own.
   double weights_[kMost];
 };
 

@@ -2,9 +2,10 @@
 // and a group measures all the points of its own. So a place is an index.
 #pragma once
 
+#include <numeric>
+
 #include "cpu/pairs/formulas/distances.h"
 #include "cpu/plan.h"
-#include "cpu/rows/split.h"
 #include "cpu/tree/group.h"
 
 namespace jaxops::cpu {
@@ -13,10 +14,9 @@ template <class T>
 struct DenseGroup {
   static constexpr bool kHasStates = false;  // Hits have distances in their place.
 
-  // Gives `take` the pairs within the first query's radius.
-  void find_within(auto take) const {
-    const T radius = *batch.start<T>(space.radii);
+  void find_around(auto take) const {
     Hits<T> hits;
+    std::ranges::fill(hits.states, quiet_nan<Vec<T>>());
     hits.code = images.centre();
     const int begin = meets_once ? std::max(part.regular.begin, first) : part.regular.begin;
     for (int top = begin; top < part.regular.end; top += hits.count) {
@@ -30,14 +30,11 @@ struct DenseGroup {
                       hits.count,
                       count},
                      top > begin);
-      for (int h = 0; h < hits.count; ++h) {
-        hits.lanes[h] = bits_at_most(hits.states[h], splat<Vec<T>>(radius), first_bits(count));
-        hits.places[h] = hits.indices[h] = top + h;
-      }
+      std::iota(hits.places, hits.places + hits.count, top);
       take(hits);
     }
   }
-  JAXOPS_INLINE Vec<T> distances(const Hits<T>& hits, int h) const { return hits.states[h]; }
+  static int index(int place) { return place; }
 
   const PairProblem& problem;
   const Space& space;
@@ -50,8 +47,7 @@ struct DenseGroup {
   bool meets_once = false;
 };
 
-// The points are the problem's y. Of the space, it takes the queries, their radius and the
-// segments.
+// The points are the problem's y. Of the space, it takes the queries and the segments.
 template <class T>
 class DenseGroups {
  public:

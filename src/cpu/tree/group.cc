@@ -166,6 +166,18 @@ void Group<T>::find_within(const Take& take) {
   walk(first_bits(count) & bits_of(radii >= 0) & ~bits_of(probe_.has_nan()), nullptr, take);
 }
 
+// Larger nodes have more rows that are too far, and spare the tests of their children. So they grow
+// by a leaf for every so many rows that the queries before these have met.
+template <class T>
+void Group<T>::find_around(const Take& take) {
+  constexpr int kRowsPerLeaf = 128, kMostLeaves = Hits<T>::kMost / kLeafRows;
+  unmoved_[0] = lane_numbers<T>() < T(count) ? unmoved_[0] : quiet_nan<V>();
+  whole_leaves_ = std::max(whole_leaves_, 1);
+  int64_t rows = 0;
+  find_within([&](const Hits<T>& hits) { rows += hits.count, take(hits); });
+  whole_leaves_ = std::min<int64_t>(1 + rows / kRowsPerLeaf, kMostLeaves);
+}
+
 template <class T>
 void Group<T>::walk(uint32_t lanes, const Herd<T>* herd, const Take& take) {
   using enum Norm;
@@ -213,11 +225,22 @@ void Group<T>::walk_image(uint32_t wanted, const Herd<T>* herd, const Take& take
   int found = 0;
   Places regular = part.regular;
   if (meets_once && hits_.code == images.centre()) regular.begin = std::max(regular.begin, first);
-  const auto flush = [&] { hits_.count = std::exchange(found, 0), hand_over(!herd, take); };
+  const int whole_leaves = whole_leaves_;
+  const auto flush = [&] {
+    hits_.count = std::exchange(found, 0);
+    whole_leaves ? take(hits_) : hand_over(!herd, take);
+  };
   const auto visit = [&](int first, int end, uint32_t lanes, V high) JAXOPS_LAMBDA {
+    const T* rows = tree.rows + int64_t{first} * probe.d;
+    if (whole_leaves) {
+      if (found + (end - first) > Hits<T>::kMost) flush();
+#pragma GCC unroll 4
+      for (int place = first; place < end; ++place, ++found, rows += probe.d)
+        hits_.states[found] = probe.to_row(rows), hits_.places[found] = place;
+      return;
+    }
     // All are measured before any is stored, since a store's place depends on those before it.
     V states[kLeafRows];
-    const T* rows = tree.rows + int64_t{first} * probe.d;
     if (end - first == kLeafRows) [[likely]] {
       JAXOPS_UNROLL
       for (int i = 0; i < kLeafRows; ++i) states[i] = probe.to_row(rows + i * probe.d);
@@ -235,7 +258,8 @@ void Group<T>::walk_image(uint32_t wanted, const Herd<T>* herd, const Take& take
   };
   const TreeWalk walk(tree, probe, bar_, herd, spheres_);
 #pragma GCC unroll 1
-  for (int turn = 0; turn < 2; ++turn) walk.run(turn ? part.with_nan : regular, wanted, visit);
+  for (int turn = 0; turn < 2; ++turn)
+    walk.run(turn ? part.with_nan : regular, wanted, visit, std::max(whole_leaves, 1));
   if (found) flush();
 }
 

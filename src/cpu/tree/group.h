@@ -151,18 +151,26 @@ class Group {
   std::optional<Keys> keys_of_strays();
   // Gives it exactly the pairs within the radius.
   void find_within(const Take& take);
+  // Gives it those among others, which is faster. Hits have only states and places, and lanes
+  // without a query are NaN.
+  void find_around(const Take& take);
 
   void lower_bar(Keys keys, Keys indices) { bar_.set(groups_.ruler_, keys, indices); }
+
+  // The distances of a hit's lanes, with the bits that measuring all pairs would give.
+  JAXOPS_INLINE V distances(const Hits<T>& hits, int h) const {
+    return distances(hits.states[h], hits.places[h], hits.lanes[h]);
+  }
+  JAXOPS_INLINE V distances(V states, int64_t place, uint32_t lanes = ~0u) const {
+    const V found = groups_.plain_distances(states);
+    if (!(groups_.doubts(states) & lanes)) return found;
+    return groups_.repaired(probe_, found, states, tree_.rows + place * tree_.d);
+  }
+  JAXOPS_INLINE int index(int place) const { return tree_.unmasked(tree_.order[place]); }
 
   // Hits have states, of which those below the least may have underflowed.
   static constexpr bool kHasStates = true;
   T least_state() const { return groups_.ruler_.least_state; }
-  // The distances of a hit's lanes, with the bits that measuring all pairs would give.
-  JAXOPS_INLINE V distances(const Hits<T>& hits, int h) const {
-    const V states = hits.states[h], found = groups_.plain_distances(states);
-    if (!(groups_.doubts(states) & hits.lanes[h])) return found;
-    return groups_.repaired(probe_, found, states, tree_.rows + int64_t{hits.places[h]} * tree_.d);
-  }
 
   const Batch batch;
   const TreePart part;
@@ -200,6 +208,7 @@ class Group {
   std::vector<Image> listed_;  // All of them, the unshifted one first, unless they are very many.
   Bar<Backend> bar_;
   Hits<T> hits_;
+  int whole_leaves_ = 0;  // For find_around: the most in a node whose rows are all handed over.
 };
 
 }  // namespace jaxops::cpu

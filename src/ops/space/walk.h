@@ -39,8 +39,8 @@ class TreeWalk {
         strays_(Backend::bits(bounds().is_stray())) {}
 
   // Calls visit(first row, end row, lanes, high) for the leaves among some places. No state above
-  // `high` is of use there. No lane meets a leaf twice.
-  JAXOPS_INLINE void run(Places places, uint32_t lanes, auto visit) const {
+  // `high` is of use there. No lane meets a leaf twice. A node of up to `most_leaves` goes as one.
+  JAXOPS_INLINE void run(Places places, uint32_t lanes, auto visit, int most_leaves = 1) const {
     if (places.begin >= places.end) return;
     const Places leaves{places.begin / kLeafRows, (places.end - 1) / kLeafRows + 1};
     const auto make = [&](int entry, int begin, int end, uint32_t among) {
@@ -50,7 +50,7 @@ class TreeWalk {
     int depth = 0;
     for (Node node = make(0, 0, ceil_div(tree_.m, kLeafRows), lanes);;) {
       node.lanes = reaching(node);
-      if (node.lanes && node.end - node.begin > 1) {
+      if (node.lanes && node.end - node.begin > most_leaves) {
         const int split = split_of(node.begin, node.end);
         Node near = make(2 * split, node.begin, split, node.lanes);
         Node far = make(2 * split + 1, split, node.end, node.lanes);
@@ -72,7 +72,8 @@ class TreeWalk {
       }
       if (node.lanes) {
         const int first = node.begin * kLeafRows;
-        visit(max(first, places.begin), first + min(kLeafRows, places.end - first), node.lanes,
+        const int rows = (most_leaves > 1 ? node.end - node.begin : 1) * kLeafRows;
+        visit(max(first, places.begin), first + min(rows, places.end - first), node.lanes,
               spheres_.of_nodes ? high_in(node) : bar_.high);
       }
       if (depth == 0) return;
