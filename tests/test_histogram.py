@@ -179,6 +179,11 @@ def test_counts_are_rounded_once(d):
     assert float(pair_histogram(np.float32(x), y, [0, 4])[0]) == np.float32(n * m)
 
 
+def test_no_sum_of_one_side_s_weights_overflows(platform):
+    x, weights = np.zeros((9, 3), "float32"), np.float32([[2.0**-100], [2.0**127]]).repeat(9, 1)
+    assert_equal(pair_histogram(x, x, [0, 1], weights=(*weights,)), [81 * 2.0**27])
+
+
 def test_every_image_counts_but_a_point_s_own(platform):
     x = jnp.array([[0.25]])
     assert_equal(pair_histogram(x, x, [0, 0.5, 2.5], box=1.0, exclude_self=True), [0, 4])
@@ -270,6 +275,7 @@ X = np.zeros((4, 2), "float32")
         ([0, 2, 1], {}, r"must increase.*edges\[1\] is 2 and edges\[2\] is 1"),
         ([0, 1, 1], {}, "must increase"),
         ([1, 1 + 1e-12], {}, "must increase, but as float32"),
+        (np.float32([0, 1e-40]), {}, "must increase"),
         ([0, np.nan], {}, "must increase"),
         (10, {}, "a real vector.*linspace"),
         ([1.0], {}, "at least 2"),
@@ -299,6 +305,17 @@ def test_traced_values_that_are_bad_give_nan(d):
         return pair_histogram(x, x, [0, 1], segment_ids=ids, **options)
 
     assert_equal(by_segment({"exclude": jnp.array([[0], [-1], [9], [-1]])}), [[3], [np.nan]])
+
+    @jax.jit
+    def gradient(options):
+        def total(w):
+            given = {"weights": (w, w), "segment_ids": ids, "edges": jnp.arange(2)} | options
+            return pair_histogram(x, x, **given).sum()
+
+        return jax.grad(total)(jnp.ones(4))
+
+    assert_equal(gradient({"exclude": jnp.array([[-1], [-1], [9], [-1]])}), [4, 4, np.nan, np.nan])
+    assert np.isnan(gradient({"edges": jnp.zeros(2)})).all()
     if d == 2:
         assert_equal(
             by_segment({"box": jnp.stack([jnp.ones((2, 2)), 3 * jnp.eye(2)])}), [[np.nan], [4]]

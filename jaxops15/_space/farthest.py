@@ -79,8 +79,8 @@ def farthest_points(
 
 def _read_start(start: Any, m: Any) -> Any:
     start = arguments.from_nested(_NAME, "start", start)
-    if not jnp.issubdtype(dtype := jnp.result_type(start), jnp.integer):
-        raise TypeError(f"{_NAME}: start must be an index, or an array of them, not {dtype}.")
+    if start is None or not jnp.issubdtype(jnp.result_type(start), jnp.integer):
+        raise TypeError(f"{_NAME}: start must be an index, or an array of them, not {start!r}.")
     if arguments.is_at_hand(start) and not jax.export.is_symbolic_dim(m):
         values = np.asarray(jax.device_get(start))
         for index in values[(values < 0) | (values >= max(m, 1))]:

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops15._core import arguments, entry, mesh_axes
+from jaxops15._core import arguments, entry, mesh_axes, undefined
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call
 from jaxops15._pairs import choice, radii, segments, shapes
 from jaxops15._pairs.boxes.lattice import Box, Periodic
-from jaxops15._pairs.choice import SegmentIds
+from jaxops15._pairs.choice import Choice, SegmentIds
 from jaxops15._pairs.neighbours import BruteForce
 from jaxops15._pairs.scan import broadcasting
 from jaxops15._pairs.spec import Spec
@@ -96,6 +96,11 @@ def _read_edges(edges: Any) -> Any:
     if arguments.is_at_hand(edges):
         values = np.asarray(jax.device_get(edges))
         values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
+        if jnp.issubdtype(values.dtype, jnp.floating):  # XLA takes subnormal numbers for 0.
+            is_tiny = (
+                abs(values.astype(float)) < jnp.finfo(arguments.compute_dtype(values.dtype)).tiny
+            )
+            values[is_tiny] = 0
         for i in np.flatnonzero(~(values[:-1] < values[1:])):
             raise ValueError(
                 f"{_NAME}: edges must increase, but as {values.dtype}, edges[{i}] is {values[i]} "
@@ -146,23 +151,38 @@ def _histogram(static: _Static, request: Request, edges: Any, given: dict[str, A
         queries=arguments.with_rank(rows["queries"], rank), choice=request.choice.but(radius=radius)
     )
     bins = _Bins(static, edges, weights)
-    totals, spoilt, ids = (_in_space if static.takes_tree else _among_all)(bins, request)
-
-    def marked(totals: Array, spoilt: Array, ids: Array) -> Array:
-        is_spoilt = (
-            jnp.zeros(len(totals), bool)
-            .at[ids]
-            .max(spoilt, mode="drop", wrap_negative_indices=False)
-        )
-        return jnp.where(is_spoilt[:, None], jnp.nan, totals)
-
-    def local(totals: Array, *of_queries: Array) -> Array:
-        return broadcasting(marked, (totals, *jnp.broadcast_arrays(*of_queries)), totals.ndim - 2)
-
-    totals = mesh_axes.per_batch(
-        local, "sb,n,n->sb", jnp.where(increase, totals, jnp.nan), spoilt, ids
-    )
+    totals, chosen = (_in_space if static.takes_tree else _among_all)(bins, request)
+    totals = _marked(totals, increase, chosen, weights)
     return totals[..., 0, :] if static.segments is None else totals
+
+
+def _marked(totals: Array, increase: Array, chosen: Choice, weights: dict[str, Array]) -> Array:
+    """With NaN for the segments that have a spoilt query, and for their weights' derivatives."""
+    rank, first = totals.ndim - 2, kernels.one_segment(totals)
+    sides = {
+        "queries": (chosen.query_where, chosen.query_segments),
+        "points": (chosen.where, chosen.point_segments),
+    }
+    ids = {side: first if own is None else own for side, (_, own) in sides.items()}
+    spoilt = first != 0 if chosen.spoilt is None else chosen.spoilt
+    arrays, cores = [arguments.with_rank(increase, rank + 1), spoilt, ids["queries"]], "sb,u,n,n"
+    for side, a in weights.items():
+        mask, own = sides[side][0], arguments.with_rank(a[..., 0], rank + 1)
+        arrays += [own, ids[side] if mask is None else jnp.where(mask, ids[side], -1)]
+        cores += ",n,n" if side == "queries" else ",m,m"
+
+    def by_segment(values: Array, own: Array) -> Array:
+        values, own = jnp.broadcast_arrays(values.astype(jnp.float32), own)
+        return jax.ops.segment_sum(values, own, totals.shape[-2])
+
+    def of_batch(totals: Array, increase: Array, *by_row: Array) -> Array:
+        spoilt, *sums = map(by_segment, by_row[::2], by_row[1::2])
+        return undefined.marked((spoilt > 0) | ~increase, [totals], sums, [])[0]
+
+    def local(*own: Array) -> Array:
+        return broadcasting(of_batch, own, rank)
+
+    return mesh_axes.per_batch(local, f"{cores}->sb", totals, *arrays)
 
 
 class _Bins(NamedTuple):
@@ -181,7 +201,7 @@ class _Bins(NamedTuple):
         *rows: Array,
     ) -> Array:
         """Distances are measured in the first dtype, and `cdist` would round them to the second."""
-        rank, bins = rows[0].ndim - 2, len(self.edges) - 1
+        rank = rows[0].ndim - 2
         geometry = kernels.leaving_out(rank, omitted=omitted)[1], *rows
         batches = {f"the {side}' weights": a.shape[:-2] for side, a in self.weights.items()}
         batches["the rows"] = jnp.broadcast_shapes(*(a.shape[:rank] for a in geometry))
@@ -189,51 +209,44 @@ class _Bins(NamedTuple):
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(rounded, *self.weights.values())
         summed = arguments.compute_dtype(np.promote_types(measured, arguments.compute_dtype(dtype)))
-        one = jnp.ones((1, 1), summed)
-        table = jnp.zeros(
-            (1 if self.static.segments is None else self.static.segments, bins), summed
-        )
-        factors = (
-            *(self.weights.get(side, one).astype(summed) for side in ("queries", "points")),
-            table,
-        )
-        limits = radii.limits_of_bins(self.edges, rounded, measured)
+        rows_of_bins = 1 if self.static.segments is None else self.static.segments
+        sides = (self.weights.get(side, jnp.ones((1, 1), summed)) for side in ("queries", "points"))
+        table = jnp.zeros((rows_of_bins, len(self.edges) - 1), summed)
+        factors = [arguments.with_rank(a.astype(summed), rank + 2) for a in (*sides, table)]
+        limits = arguments.with_rank(radii.limits_of_bins(self.edges, rounded, measured), rank + 1)
         call = Call(summed).with_attributes(
             once=self.static.symmetric,
             onto="bins" if self.weights else "counts",
             measured=measured.name,
             to_odd=dtype != summed,
         )
-        operands = (
-            *(arguments.with_rank(a, rank + 2) for a in factors),
-            arguments.with_rank(limits, rank + 1),
-        )
-        return kernel(*operands, *geometry, call=call).astype(dtype)
+        return kernel(*factors, limits, *geometry, call=call).astype(dtype)
 
 
-def _in_space(bins: _Bins, request: Request) -> tuple[Array, Array, Array]:
-    """The histograms, which queries are spoilt, and their segments."""
+def _in_space(bins: _Bins, request: Request) -> tuple[Array, Choice]:
+    """The histograms, and the checked choice."""
     space = spaces.prepare(_SPEC, request)
-    omitted = space.omitted(True)
 
     def among(tree: Points) -> Array:
-        leaves = jax.tree.leaves(space._replace(tree=tree).search)
-        return bins.tally(tally.in_space, space.call.dtype, space.dtype, omitted, *leaves)
+        own = space._replace(tree=tree)
+        omitted, rows = own.omitted(with_own=True), jax.tree.leaves(own.search)
+        return bins.tally(tally.in_space, space.call.dtype, space.dtype, omitted, *rows)
 
     totals = trees.searching(space.tree, among, space.inside.shape[-2])
-    return totals, ~space.usable, space.search.query_segments
+    of_points = {"where": space.tree.findable, "point_segments": space.tree.segments}
+    return totals, space.choice.but(spoilt=~space.usable, **of_points)
 
 
-def _among_all(bins: _Bins, request: Request) -> tuple[Array, Array, Array]:
+def _among_all(bins: _Bins, request: Request) -> tuple[Array, Choice]:
     search = BruteForce(_SPEC, None, request.queries, request.tree.points, request.whole_choice)
     order, chosen, measured = search.order, search.order.choice, search.call.dtype
     rows = [
         jnp.where(True if mask is None else mask[..., None], a.astype(measured), jnp.nan)
         for a, mask in ((search.queries, chosen.query_where), (search.points, chosen.where))
     ]
-    ids, *sorted_ids = (
+    ids = (
         kernels.one_segment(search.queries) if a is None else a
-        for a in (search.choice.query_segments, chosen.query_segments, chosen.point_segments)
+        for a in (chosen.query_segments, chosen.point_segments)
     )
     excluded = segments.as_operand(chosen.but(query_segments=None), search.n, search.rank)[0]
     omitted = jnp.stack([excluded, 0 * excluded], -1).astype(jnp.int32)
@@ -242,7 +255,6 @@ def _among_all(bins: _Bins, request: Request) -> tuple[Array, Array, Array]:
         k: sides[k](arguments.with_rank(a, search.rank + 2)) for k, a in bins.weights.items()
     }
     totals = bins._replace(weights=weights).tally(
-        tally.among_all, measured, search.dtype, omitted, *jax.lax.stop_gradient(rows), *sorted_ids
+        tally.among_all, measured, search.dtype, omitted, *jax.lax.stop_gradient(rows), *ids
     )
-    spoilt = search.choice.spoilt
-    return totals, jnp.zeros_like(ids, bool) if spoilt is None else spoilt, ids
+    return totals, search.choice

@@ -72,7 +72,7 @@ class Space(NamedTuple):
     @property
     def left_out(self) -> list[Array]:
         """The operands after a search's own."""
-        rank, omitted = self.inside.ndim - 2, self.omitted(False) if self.radii else None
+        rank, omitted = self.inside.ndim - 2, self.omitted(with_own=False) if self.radii else None
         own = shapes.own_points(self.choice.exclude_self, self.inside.shape[-2], rank)
         return kernels.leaving_out(rank, own, omitted)
 

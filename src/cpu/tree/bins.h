@@ -190,8 +190,10 @@ class Binner {
       return spans_few ? count_by_limits(slots, first, last, pairs) : count_by_pairs(slots);
     const Matrix weights = group_.batch[problem_.point_weights];
     for (int h = 0; h < count_; ++h) weights_[h] = value_at(weights, group_.index(hits.places[h]));
-    // A lane without a pair in some slot has a sum of 0 there, which must stay so.
+    // A lane's sum in a slot must not overflow, and must stay 0 if it has no pair there.
     bool by_limits = spans_few && !is_wider_ && has_finite_factors_;
+    for (int h = 0; h < count_; ++h)
+      by_limits &= abs(weights_[h]) < 1 / (kMost * Format<T>::kLeast);
     for (int slot = first; by_limits && slot <= last; ++slot) by_limits = is_finite(entry(slot));
     by_limits ? weigh_by_limits(slots, first, last) : weigh_by_pairs(slots);
   }
