@@ -27,10 +27,10 @@ constexpr size_t kOfBins = 5;
 
 std::optional<Problem> read_bins(Reader& read, const Call& call, HistogramProblem problem) {
   size_t next = call.operands.size() - kOfBins;
-  if (call.attributes.flag("once")) make_mutual(problem.space, problem);
+  if (call.attributes.integer("once")) make_mutual(problem.space, problem);
   problem.tally = Tally(choice(call, "onto", {"counts", "bins", "queries"}));
   problem.limits = read.operand(next++, "e", kCompute);
-  problem.mirrored = call.attributes.flag("mirrored");
+  problem.mirrored = call.attributes.integer("mirrored");
   problem.omitted = read.operand(next++, problem.mirrored ? "Mx2" : "Nx2", kInt32);
   problem.omissions = read.size('x');
   problem.bins = read.size('b') = read.size('e') - 1;

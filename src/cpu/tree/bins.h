@@ -219,7 +219,7 @@ class Binner {
       for (int top = 0; top < count_; top += kPlainRows) {
         V run{};
         for (int h = top; h < std::min(top + kPlainRows, count_); ++h)
-          run = (values_[h] > low) & (values_[h] <= high) ? run + weights[h] : run;
+          run = ((values_[h] > low) & (values_[h] <= high)) ? run + weights[h] : run;
         sum += run;
       }
       if (problem_.tally == Tally::kOntoQueries) {

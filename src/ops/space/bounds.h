@@ -53,7 +53,7 @@ struct Bounds {
     });
     const T least = probe.ruler.least_state;
     const V lowered = sum * kBelowAnyRounding;
-    sum = Backend::kRescalesExactly ? ((4 * state >= least) & (state < least) ? lowered : sum)
+    sum = Backend::kRescalesExactly ? (((4 * state >= least) & (state < least)) ? lowered : sum)
                                     : lowered;
     return max(roots() ? sqrt(sum) * scale : sum * scale * scale, rough(widest));
   }
