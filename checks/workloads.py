@@ -41,6 +41,7 @@ NEAR_PAIRS = Layout("near pairs", "nm", {}, 1000, 50_000)
 # By function. Any other gets a matrix, or near pairs if its rows are positions.
 _LAYOUTS = {
     "cdist": [WIDE_PAIRS, FEW_QUERIES, LONG_ROWS],
+    "pair_histogram of all pairs": [NARROW_PAIRS],
     "knn": [WIDE_PAIRS, FEW_QUERIES],
     **{name: [WIDE_PAIRS] for name in ("pdist", "squareform")},
     **{name: [NARROW_PAIRS] for name in ("kernel_logsumexp", "kernel_matmul", "pair_reduce")},

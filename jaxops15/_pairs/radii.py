@@ -71,7 +71,7 @@ def limits_of_bins(edges: Array, result: np.dtype, compute: np.dtype) -> Array:
 
     For the last, which belongs to its bin, it may be rounded to the edge itself.
     """
-    is_last = jnp.arange(len(edges)) == jnp.asarray(len(edges)) - 1
+    is_last = jnp.arange(len(edges)) == len(edges) - 1
     nearest = jax.lax.optimization_barrier(edges.astype(compute))
     wide = np.promote_types(arguments.compute_dtype(edges.dtype), compute)
     edges, back = edges.astype(wide), nearest.astype(wide)
