@@ -144,7 +144,7 @@ def valid_call(
     name, signature = kernel.name, kernel.signature
     saved = _saved_call(name)
     # A handler takes sizes from its results, and a mean reads more operands than a sum does.
-    unread = {"real_words", "measured", "periodic", *"".join(signature.results)}
+    unread = {"real_words", "measured", "has_box", *"".join(signature.results)}
     attributes = {k: v for k, v in saved.attributes.items() if k not in unread}
     attributes |= {"k": np.int64(2)} if name == "top_k" else {}
     if "moving" in attributes:  # All but the weights' tangent are read.

@@ -22,6 +22,8 @@ LONG_ROW = {"n": 70_001, "m": 1, "i": 1, "r": 1}
 MAPS = [name for name, kernel in HANDLED.items() if kernel.signature.results == [""]]
 ROWS = [name for name, kernel in HANDLED.items() if kernel.signature.operands[0].endswith("i")]
 PAIRS = [name for name in HANDLED if name not in MAPS + ROWS]
+SPATIAL = [name for name in PAIRS if "tree" in name or "gdd" in HANDLED[name].signature.operands]
+SPATIAL += ["columns", "reduce_basis"]
 SMOOTH = ["sqeuclidean", "cityblock", "chebyshev", "dot", "canberra", "braycurtis", "jensenshannon"]
 METRICS = [{"metric": name} for name in SMOOTH]
 METRICS += [{"metric": "minkowski", "p": np.float64(p)} for p in (2.5, 3)]
@@ -29,7 +31,7 @@ METRICS += [{"metric": "minkowski", "p": np.float64(p)} for p in (2.5, 3)]
 JOBS = [
     *((name, {"batch": (9, 131)}) for name in MAPS),
     *((name, {"batch": (70_001,), "sum_axes": (0,)}) for name in ("bce", "sum")),
-    *((name, {"sizes": TILES | ({"d": 3} if "tree" in name else {})}) for name in PAIRS + ROWS),
+    *((name, {"sizes": TILES | ({"d": 3} if name in SPATIAL else {})}) for name in PAIRS + ROWS),
     ("cdist", {"sizes": {"n": 700, "m": 701, "d": 200}, "batch": ()}),  # By products.
     ("select_ranks", {"sizes": {"m": 300_000}}),
     *((name, {"sizes": SKINNY}) for name in ("cdist", "cdist_vjp_x1", "knn", "kernel_sum_v2")),

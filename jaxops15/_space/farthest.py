@@ -119,9 +119,7 @@ def _farthest(k: int, count: int | None, takes_tree: bool, request: Request, sta
     if takes_tree:
         space = spaces.prepare(_SPEC, request.but(queries=points))
         search = space._replace(tree=trees.refreshed(space.tree)).search
-        call = space.call.but(attributes=()).with_attributes(
-            k=k, periodic=bool(space.tree.periodic)
-        )
+        call = space.call.but(attributes=()).with_attributes(k=k, has_box=bool(space.tree.periodic))
         found = (
             search.but(queries=search.points, query_segments=ids)
             .by_tree()
@@ -196,10 +194,10 @@ def _apart(a: Array, b: Array) -> Array:
 
 
 @reference.batched
-def _of_space(*operands: Array, k: int, periodic: bool) -> Array:
+def _of_space(*operands: Array, k: int, has_box: bool) -> Array:
     space, (firsts,) = reference.Space.ahead_of(operands)
     points, ids = space.queries, space.query_segments
-    if not periodic:
+    if not has_box:
         return _by_steps(_apart, points, ids, firsts, k)
     boxes = Finder.of(space.lattice, (None,) * points.shape[1], "euclidean", space.reaches)
     finder = cells.of_rows(boxes, ids)
