@@ -36,7 +36,8 @@ using Vec = typename VectorType<T, kCount>::Type;
 
 namespace cpu {
 
-// Bit i says whether a comparison holds in lane i, which has four or eight bytes.
+// Bit i says whether a comparison holds in lane i, which has four or eight bytes. It is that lane's
+// sign bit, and the others do not matter.
 template <class Mask>
 JAXOPS_INLINE uint32_t bits_of(Mask mask) {
   constexpr bool kWide = sizeof mask[0] == 8;
@@ -50,7 +51,8 @@ JAXOPS_INLINE uint32_t bits_of(Mask mask) {
   return kWide ? __builtin_ia32_movmskpd(Vec<double>(mask))
                : __builtin_ia32_movmskps(Vec<float>(mask));
 #else
-  return vaddvq_u32(uint32x4_t(mask) & (kWide ? uint32x4_t{1, 0, 2, 0} : uint32x4_t{1, 2, 4, 8}));
+  const uint32x4_t signs = vcltzq_s32(int32x4_t(mask));
+  return vaddvq_u32(signs & (kWide ? uint32x4_t{0, 1, 0, 2} : uint32x4_t{1, 2, 4, 8}));
 #endif
 }
 
