@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxops15._core import autodiff
 from jaxops15._core.kernel import Kernel
-from jaxops15._core.signature import Fold, Signature
+from jaxops15._core.signature import Call, Fold, Signature
 from jaxops15._pairs import reference, scratch, triangles
 
 
@@ -54,6 +54,16 @@ grad_x1, grad_x2 = gradients
 
 # For n = m = 1. Its bits depend on the two rows alone, whatever the batch.
 paired = Kernel("paired", Signature("nd,md,ud->nm"), reference.paired, scratch.none)
+
+
+def euclidean(dtype: Any) -> Call:
+    return Call(dtype).with_attributes(metric="euclidean", p=2.0)
+
+
+def apart(a: Array, b: Array) -> Array:
+    """The Euclidean distances of the matching rows of two matrices."""
+    return paired(a[:, None], b[:, None], call=euclidean(a.dtype))[:, 0, 0]
+
 
 # The pairs i < j.
 condensed = Kernel(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -43,6 +44,11 @@ def per_row(function: str, name: str, value: ArrayLike, of: str, rows: Array) ->
             f"row of {of} {rows.shape}, not {array.shape}."
         )
     return array
+
+
+def batch_of(rank: int, *arrays: Any) -> tuple[Any, ...]:
+    """The shape that the first `rank` dimensions of some pytrees' arrays broadcast to."""
+    return jnp.broadcast_shapes(*(a.shape[:rank] for a in jax.tree.leaves(arrays)))
 
 
 def count_of(rows: Any) -> Any:

@@ -13,7 +13,7 @@ from jax import Array
 from jaxops15._core import autodiff, compat
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Signature
-from jaxops15._pairs import gradients, kernels, reference, segments
+from jaxops15._pairs import gradients, kernels, reference, segments, shapes
 from jaxops15._pairs.blocks import tiles
 from jaxops15._pairs.blocks.tiles import Tile
 from jaxops15._pairs.formulas import metrics as users
@@ -46,8 +46,7 @@ class Operands(NamedTuple):
 
     @property
     def batch(self) -> tuple[Any, ...]:
-        rank = self.queries.ndim - 2
-        return jnp.broadcast_shapes(*(a.shape[:rank] for a in jax.tree.leaves(self)))
+        return shapes.batch_of(self.queries.ndim - 2, self)
 
     def fold(
         self,

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxops15._core import arguments, mesh_axes
 from jaxops15._core.kernel import Kernel
-from jaxops15._core.signature import Call, Signature
+from jaxops15._core.signature import Signature
 from jaxops15._pairs import choice, operands, shapes
 from jaxops15._pairs import kernels as distances
 from jaxops15._pairs.boxes import cells, nearest
@@ -177,20 +177,12 @@ def _by_steps(
 
     def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
         gaps, latest = state
-        distances = measure(points, points.at[latest[own]].get(mode="clip"))
-        gaps = jnp.where(distances < gaps, distances, gaps).at[latest].set(-jnp.inf, mode="drop")
+        found = measure(points, points.at[latest[own]].get(mode="clip"))
+        gaps = jnp.where(found < gaps, found, gaps).at[latest].set(-jnp.inf, mode="drop")
         return (gaps, widest(gaps)), latest
 
     firsts = jnp.where((firsts >= 0) & (firsts < jnp.asarray(m)), firsts, m)
     return jax.lax.scan(step, (gaps, firsts), length=k)[1].T
-
-
-def _call(rows: Array) -> Call:
-    return Call(rows.dtype).with_attributes(metric="euclidean", p=2.0)
-
-
-def _apart(a: Array, b: Array) -> Array:
-    return distances.paired(a[:, None], b[:, None], call=_call(a))[:, 0, 0]
 
 
 @reference.batched
@@ -198,12 +190,13 @@ def _of_space(*operands: Array, k: int, has_box: bool) -> Array:
     space, (firsts,) = reference.Space.ahead_of(operands)
     points, ids = space.queries, space.query_segments
     if not has_box:
-        return _by_steps(_apart, points, ids, firsts, k)
+        return _by_steps(distances.apart, points, ids, firsts, k)
     boxes = Finder.of(space.lattice, (None,) * points.shape[1], "euclidean", space.reaches)
     finder = cells.of_rows(boxes, ids)
 
     def measure(a: Array, b: Array) -> Array:
-        return nearest.to_nearest(_call(a), False, finder.vectors, finder, a, b)[:, 0]
+        call = distances.euclidean(a.dtype)
+        return nearest.to_nearest(call, False, finder.vectors, finder, a, b)[:, 0]
 
     return _by_steps(measure, points, ids, firsts, k)
 
@@ -219,5 +212,5 @@ _IN_SPACE = Kernel(
 _AMONG_ALL = Kernel(
     "farthest_among_all",
     Signature("md,m,s->sk", indices=(0,)),
-    reference.batched(functools.partial(_by_steps, _apart)),
+    reference.batched(functools.partial(_by_steps, distances.apart)),
 )

@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops15._core.signature import Call
-from jaxops15._pairs import kernels, within
+from jaxops15._pairs import kernels, shapes, within
 from jaxops15._pairs.blocks import near
 from jaxops15._pairs.blocks.evaluation import Block
 from jaxops15._pairs.blocks.tiles import Tile
@@ -77,10 +76,6 @@ class Source:
         raise NotImplementedError
 
 
-def _batch_of(rank: int, arrays: Any) -> tuple[Any, ...]:
-    return jnp.broadcast_shapes(*(a.shape[:rank] for a in jax.tree.leaves(arrays)))
-
-
 @dataclasses.dataclass(frozen=True)
 class InSpace(Source):
     """By a tree's walk. It is the way of a GPU, and works wherever else there is no handler."""
@@ -90,14 +85,13 @@ class InSpace(Source):
     @staticmethod
     def of(space: reference.Space, *others: Array) -> "InSpace":
         """The other arrays may have a larger batch."""
-        batch = _batch_of(space.queries.ndim - 2, (space, others))
+        batch = shapes.batch_of(space.queries.ndim - 2, space, others)
         return InSpace(batch, space.queries.shape[-2], space.rows.shape[-2], space)
 
     def _fold(self, visit: Visit, state: _T) -> _T:
         given = self.space
         points = broadcasting(reference.unsorted, (given.rows, given.order), len(self.batch))[0]
         space, points = jax.tree.map(self.flat, (given, points))
-        call = Call(points.dtype).with_attributes(metric="euclidean", p=2.0)
 
         def of_block(block: Block, exists: Array, state: _T) -> _T:
             assert block.shifts is not None
@@ -105,10 +99,10 @@ class InSpace(Source):
             box = _take(space.query_segments, batch, x)
             rows = _take(space.queries, batch, x), _take(points, batch, y)
             ends = images.displacement(*rows, block.shifts, _take(space.lattice, batch, box))
-            distances = kernels.paired(ends[:, None], jnp.zeros_like(ends[:1, None]), call=call)
+            distances = kernels.apart(ends, jnp.zeros_like(ends[:1]))
             strides = images.strides(_take(space.reaches, batch, box))
             numbers = (block.shifts * strides).sum(-1, jnp.int32)
-            return visit(Found(batch, x, y, exists, distances[:, 0, 0], numbers), state)
+            return visit(Found(batch, x, y, exists, distances, numbers), state)
 
         # Each batch needs its own counts, whichever array brings it.
         queries = jnp.broadcast_to(given.queries, (*self.batch, *given.queries.shape[-2:]))
@@ -126,7 +120,7 @@ class AmongAll(Source):
     @staticmethod
     def of(operands: within.Operands, *others: Array, **options: Any) -> "AmongAll":
         queries, points = operands.queries, operands.points
-        batch = _batch_of(queries.ndim - 2, (operands, others))
+        batch = shapes.batch_of(queries.ndim - 2, operands, others)
         whole = operands._replace(
             radii=jnp.broadcast_to(operands.radii, (*batch, operands.radii.shape[-1]))
         )

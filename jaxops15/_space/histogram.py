@@ -204,7 +204,7 @@ class _Bins(NamedTuple):
         rank = rows[0].ndim - 2
         geometry = kernels.leaving_out(rank, omitted=omitted)[1], *rows
         batches = {f"the {side}' weights": a.shape[:-2] for side, a in self.weights.items()}
-        batches["the rows"] = jnp.broadcast_shapes(*(a.shape[:rank] for a in geometry))
+        batches["the rows"] = shapes.batch_of(rank, geometry)
         arguments.require_broadcastable(_NAME, "batch shape", batches)
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(rounded, *self.weights.values())

@@ -23,7 +23,7 @@ struct ColumnGrid {
 };
 
 // Where the parts lie in one array of int32, which begins with the grid. A saved program makes that
-// array anew, and so depends on its size alone. jaxops15/_pairs/tree/columns.py has that too.
+// array anew, and so depends on its size alone. jaxops15/_pairs/tree/search.py has that too.
 struct ColumnsLayout {
   static constexpr int64_t kLine = 16, kCellsPerRow = 4;
 

@@ -88,11 +88,7 @@ class NearSearch {
 
  private:
   JAXOPS_INLINE Pack<T, kMostAxes> offset_of(int code) const {
-    const Probe<VectorBackend<T>> probe{{}, tree.d, {}, {}};
-    const T* lattice = groups.lattice(batch, part.box);
-    Pack<T, kMostAxes> offset{};
-    probe.for_axes([&](int c) { offset[c] = probe.offset_of(images, code, lattice, c); });
-    return offset;
+    return groups.offset_of(images, code, batch, part.box);
   }
   TreePart part_of(std::optional<int32_t> segment) const;
   void by_columns(std::span<const Places> queries, Meeting meeting, BlockPacker<T>& packer) const;

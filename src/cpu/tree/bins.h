@@ -106,7 +106,7 @@ class Binner {
           is_weighted ? value_at(group.batch[problem.query_weights], group.queries[lane]) : 1;
       has_finite_factors_ &= is_finite(factors_[lane]);
       for (int64_t e = 0; !omits_ && e < problem.omissions; ++e)
-        omits_ = problem.mirrored || omitted_[group.queries[lane]][2 * e] >= 0;
+        omits_ = (problem.mirrored && omitted_.stride) || omitted_[group.queries[lane]][2 * e] >= 0;
     }
   }
 

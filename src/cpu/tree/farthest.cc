@@ -17,7 +17,6 @@ class Sampler {
   using V = Vec<T>;
   using Key = typename Format<T>::Signed;
   using Keys = Vec<Key>;
-  using Lanes = Probe<VectorBackend<T>>;
 
  public:
   Sampler(const Groups<T>& groups, const Batch& batch, int32_t segment)
@@ -26,13 +25,11 @@ class Sampler {
         part_(groups.limits(batch).part_of(tree_, segment, true)),
         rows_(batch.start<T>(groups.space().queries)) {
     const Images images = groups.images(batch, part_.box);
-    const Lanes probe{{}, tree_.d, {}, {}};
     images.for_each(true, [&](int code) {
+      const Pack<T, kMostAxes> offset = groups.offset_of(images, code, batch, part_.box);
       Image& image = images_.emplace_back();
-      for (int c = 0; c < d(); ++c) {
-        const T offset = probe.offset_of(images, code, groups.lattice(batch, part_.box), c);
-        image.ahead[c] = max(offset, T(0)), image.back[c] = min(offset, T(0));
-      }
+      for (int c = 0; c < d(); ++c)
+        image.ahead[c] = max(offset[c], T(0)), image.back[c] = min(offset[c], T(0));
     });
     if (part_.regular.begin < part_.regular.end && images.count()) build();
   }
@@ -70,7 +67,7 @@ class Sampler {
     T* sides(int c) const { return first + (2 + c) * kLanes<T>; }  // Its rows, or its boxes.
   };
   struct Level {
-    int64_t nodes, stride;
+    int64_t stride;
     int lead;  // The empty lanes ahead of the first child.
     std::shared_ptr<T[]> values;
 
@@ -85,7 +82,7 @@ class Sampler {
       const int lead = count > kLanes<T> ? first % kLanes<T> : 0;
       const int64_t nodes = ceil_div(lead + count, kLanes<T>);
       const int64_t stride = (2 + d() * (levels_.empty() ? 1 : 2)) * kLanes<T>;
-      levels_.push_back({nodes, stride, lead, allocate<T>(nodes * stride)});
+      levels_.push_back({stride, lead, allocate<T>(nodes * stride)});
       for (int64_t node = 0; node < nodes; ++node) {
         const Node to = levels_.back()[node];
         std::fill_n(to.first, stride, quiet_nan<T>());
@@ -187,7 +184,7 @@ class Sampler {
     return widest_in(node);
   }
   __attribute__((noinline)) V repaired(const Image& image, Node node, V states) const {
-    Lanes probe{groups_.ruler(), d(), {}, {}};
+    Probe<VectorBackend<T>> probe{groups_.ruler(), d(), {}, {}};
     for (int c = 0; c < d(); ++c)
       probe.queries[c] = load(node.sides(c)) - image.ahead[c], probe.back[c] = image.back[c];
     return groups_.repaired(probe, sqrt(states), states, rows_ + int64_t{sample_} * d());

@@ -264,14 +264,6 @@ void Group<T>::walk_image(uint32_t wanted, const Herd<T>* herd, const Take& take
 }
 
 template <class T>
-auto Group<T>::image_of(int code) const -> Image {
-  const T* lattice = groups_.lattice(batch, part.box);
-  Image image{code, {}};
-  probe_.for_axes([&](int c) { image.offset[c] = probe_.offset_of(images, code, lattice, c); });
-  return image;
-}
-
-template <class T>
 void Group<T>::hand_over(bool within, const Take& take) {
   const V low = bar_.low;
   for (int h = 0; h < hits_.count; ++h) {

@@ -105,8 +105,13 @@ class Groups {
   Tree<T> tree(const Batch& batch) const;
   Limits<VectorBackend<T>, T> limits(const Batch& batch) const;
   Images images(const Batch& batch, int box) const;
-  const T* lattice(const Batch& batch, int box) const {
-    return batch[space_.lattice].template as<T>()[box];
+  JAXOPS_INLINE Pack<T, kMostAxes> offset_of(const Images& images, int code, const Batch& batch,
+                                             int box) const {
+    const Probe<VectorBackend<T>> probe{{}, space_.d, {}, {}};
+    const T* lattice = batch[space_.lattice].template as<T>()[box];
+    Pack<T, kMostAxes> offset{};
+    probe.for_axes([&](int c) { offset[c] = probe.offset_of(images, code, lattice, c); });
+    return offset;
   }
 
  private:
@@ -189,7 +194,9 @@ class Group {
 
   void point_at(int begin, int end);
   void list_images();
-  Image image_of(int code) const;
+  Image image_of(int code) const {
+    return {code, groups_.offset_of(images, code, batch, part.box)};
+  }
   void enclose();
   template <int kAxes, bool kMovesPoints, Norm kNorm>
   void walk_image(uint32_t lanes, const Herd<T>* herd, const Take& take);
