@@ -45,6 +45,16 @@ Images Groups<T>::images(const Batch& batch, int box) const {
 }
 
 template <class T>
+Pack<T, kMostAxes> Groups<T>::offset_of(const Images& images, int code, const Batch& batch,
+                                        int box) const {
+  const Probe<VectorBackend<T>> probe{{}, space_.d, {}, {}};
+  const T* lattice = batch[space_.lattice].template as<T>()[box];
+  Pack<T, kMostAxes> offset{};
+  probe.for_axes([&](int c) { offset[c] = probe.offset_of(images, code, lattice, c); });
+  return offset;
+}
+
+template <class T>
 auto Groups<T>::order(const Batch& batch) const -> Order {
   if (builder_) return {nullptr, builder_->order(batch), n_};
   const bool is_given = space_.order && !space_.mutual;

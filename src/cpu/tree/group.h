@@ -105,14 +105,7 @@ class Groups {
   Tree<T> tree(const Batch& batch) const;
   Limits<VectorBackend<T>, T> limits(const Batch& batch) const;
   Images images(const Batch& batch, int box) const;
-  JAXOPS_INLINE Pack<T, kMostAxes> offset_of(const Images& images, int code, const Batch& batch,
-                                             int box) const {
-    const Probe<VectorBackend<T>> probe{{}, space_.d, {}, {}};
-    const T* lattice = batch[space_.lattice].template as<T>()[box];
-    Pack<T, kMostAxes> offset{};
-    probe.for_axes([&](int c) { offset[c] = probe.offset_of(images, code, lattice, c); });
-    return offset;
-  }
+  Pack<T, kMostAxes> offset_of(const Images& images, int code, const Batch& batch, int box) const;
 
  private:
   friend Group<T>;
