@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from benchmarks.case import OURS
@@ -16,6 +17,12 @@ HEADER = (
     "| Work | Ours, ms | Fastest peer, ms | Ratio (quartiles) | Target | Our error | Its error "
     "| Share of limit |\n|---|--:|---|--:|--:|--:|--:|--:|"
 )
+
+# Ten dark colours and then ten light ones. With nine markers, 180 peers all look different.
+_COLOURS = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])
+_MARKERS = "os^DvPX<>"
+# In inches, and how many letters of a title surely fit in one.
+_PANEL_WIDTH, _LETTERS_PER_INCH = 3.4, 11
 
 
 def _milliseconds(contender: Row) -> str:
@@ -45,32 +52,49 @@ def line(row: Row) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def _styles(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
+    """A colour and a marker for each contender, which it keeps in every panel."""
+    peers = dict.fromkeys(name for row in rows for name in _drawn(row) if name != OURS)
+    styles = {OURS: {"color": "black", "marker": "*", "s": 150}}
+    for i, name in enumerate(peers):
+        colour, marker = _COLOURS[i % len(_COLOURS)], _MARKERS[i % len(_MARKERS)]
+        styles[name] = {"color": colour, "marker": marker, "s": 50, "ec": "black", "lw": 0.4}
+    return styles
+
+
+def _drawn(row: Row) -> dict[str, Row]:
+    """A contender that times itself returns no result, and so has no error."""
+    return {name: own for name, own in row["contenders"].items() if own["error"] is not None}
+
+
 def draw(rows: Sequence[Row], machine: dict[str, Any], path: str) -> None:
     """Time against error, a panel per case. Errors are clipped to the axis."""
+    styles = _styles(rows)
     columns = min(len(rows), 4)
     height = math.ceil(len(rows) / columns)
-    figure = Figure(figsize=(3.4 * max(columns, 2), 2.1 * height + 1), layout="constrained")
-    figure.suptitle(", ".join(f"{key} {value}" for key, value in machine.items()), fontsize=9)
-    figure.supxlabel("time, ms (left is faster)")
-    figure.supylabel("worst relative error (lower is more exact)")
-    names = list(dict.fromkeys(name for row in rows for name in row["contenders"]))
+    width = _PANEL_WIDTH * max(columns, 2)
+    legend_columns = 3 * max(columns, 2) // 2
+    legend_height = 0.2 * math.ceil(len(styles) / legend_columns)
+    figure = Figure(figsize=(width, 2.2 * height + 1 + legend_height), layout="constrained")
+    # The legend has a strip of its own, so it can cover no title.
+    panels, strip = figure.subfigures(2, height_ratios=(2.2 * height + 0.8, legend_height + 0.2))
+    title = ", ".join(f"{key} {value}" for key, value in machine.items())
+    panels.suptitle(textwrap.fill(title, int(_LETTERS_PER_INCH * width)), fontsize=9)
+    panels.supxlabel("time, ms (left is faster)", fontsize=10)
+    panels.supylabel("worst relative error (lower is more exact)", fontsize=10)
     handles = {}
     for i, row in enumerate(rows):
-        panel = figure.add_subplot(height, columns, i + 1, xscale="log", yscale="log")
-        errors = []
-        results = {name: own for name, own in row["contenders"].items() if own["error"] is not None}
-        for name, result in results.items():
+        panel = panels.add_subplot(height, columns, i + 1, xscale="log", yscale="log")
+        times, errors = [], []
+        for name, result in _drawn(row).items():
+            times.append(result["seconds"] * 1e3)
             errors.append(min(max(result["error"], 1e-17), 10))
-            number = names.index(name)  # There are ten colours.
-            marker, size = ("*", 140) if name == OURS else ("osD"[number // 10 % 3], 35)
-            handles[name] = panel.scatter(
-                result["seconds"] * 1e3, errors[-1], size, f"C{number}", marker=marker
-            )
-        panel.set_title(textwrap.fill(row["case"], 40), fontsize=8)
+            handles[name] = panel.scatter(times[-1], errors[-1], **styles[name])
+        letters = int(_LETTERS_PER_INCH * _PANEL_WIDTH)
+        panel.set_title(textwrap.fill(row["case"], letters), fontsize=9)
         panel.set_ylim(min(*errors, 1e-7) / 10, 100)
-        times = [result["seconds"] * 1e3 for result in results.values()]
         panel.set_xlim(min(times) / 3.5, max(times) * 3.5)
         panel.xaxis.set_minor_formatter("")
         panel.tick_params(labelsize=8)
-    figure.legend(handles.values(), handles.keys(), loc="outside right upper", fontsize=8)
-    figure.savefig(path, dpi=80)
+    strip.legend(handles.values(), handles.keys(), loc="center", ncols=legend_columns, fontsize=9)
+    figure.savefig(path, dpi=80, bbox_inches="tight")
