@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,9 +37,10 @@ def _error(contender: Row) -> str:
     )
 
 
-def line(row: Row) -> str:
+def cells(row: Row) -> dict[str, str]:
+    """By the titles of their columns."""
     ours, peer = row["contenders"][OURS], row["contenders"].get(row.get("peer"))
-    cells = [
+    texts = [
         row["case"],
         _milliseconds(ours),
         f"{_milliseconds(peer)} {row['peer']}" if peer else "",
@@ -49,7 +50,20 @@ def line(row: Row) -> str:
         _error(peer) if peer else "",
         f"{row['share']:.0%} {row['limit']}" if "limit" in row else "",
     ]
-    return f"| {' | '.join(cells)} |"
+    return dict(zip(split(HEADER.partition("\n")[0]), texts, strict=True))
+
+
+def split(text: str) -> list[str]:
+    """The cells of a line of a table."""
+    return [cell.strip() for cell in text.strip().split("|")[1:-1]]
+
+
+def join(texts: Iterable[str]) -> str:
+    return f"| {' | '.join(texts)} |"
+
+
+def line(row: Row) -> str:
+    return join(cells(row).values())
 
 
 def _styles(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:

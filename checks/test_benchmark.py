@@ -1,10 +1,11 @@
 """The benchmark command works. No test judges a time."""
 
 import json
+import re
 
 import numpy as np
 import pytest
-from processes import run
+from processes import run, start
 
 from benchmarks import custom
 from benchmarks.case import OURS, worst
@@ -32,6 +33,21 @@ def test_a_peer_that_takes_too_long_is_left_out(tmp_path):
     output, (row,) = benchmark(tmp_path, "--only", "eager atanh", "--patience", 1e-6)
     assert list(row["contenders"]) == ["jaxops15"]
     assert "left out jnp.arctanh: took over" in output
+
+
+def test_a_page_gets_new_figures_and_an_unknown_row_is_named(tmp_path):
+    table = "| Work | Ours, ms | Fastest peer, ms |\n|---|--:|---|\n"
+    kept = "| no such row | 1 | 2 JAX |\n| atanh 2^20 | 1 | 2 JAX |\n"
+    page = tmp_path / "page.md"
+    page.write_text(table + "| eager atanh 4 x 4 | old | 2 Abacus |\n" + kept)
+    files = "--json", tmp_path / "rows.json", "--picture", tmp_path / "rows.png"
+    process = start("-m", "benchmarks", "--rounds", 1, *files, "--page", page, "--only", "eager|no")
+    output, errors = process.communicate()
+    assert process.returncode == 1
+    assert "not measured: no such row" in errors
+    assert "the page showed Abacus, which did not run" in output
+    new = r"\| eager atanh 4 x 4 \| [\d.]+ \| [\d.]+ jnp.arctanh \|\n"
+    assert re.fullmatch(re.escape(table) + new + re.escape(kept), page.read_text())
 
 
 def test_rows_have_distinct_names_on_either_device():
