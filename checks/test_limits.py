@@ -1,4 +1,4 @@
-"""The limits of size in docs/checks.md. Each is refused before anything is allocated."""
+"""The limits of size in docs/api.md. Each is refused before anything is allocated."""
 
 import jax
 import jax.numpy as jnp

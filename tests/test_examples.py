@@ -62,10 +62,12 @@ def test_docstring(name):
     assert failed == 0
 
 
-PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/recipes.md"})]
+PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/**/*.md")} - {ROOT / "docs/recipes.md"})]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if ">>>" in p.read_text()], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if ">>>" in p.read_text()], ids=lambda p: str(p.relative_to(ROOT))
+)
 def test_page(page):
     text = page.read_text().replace("```", "\n")
     with jax.default_device(None):

@@ -1,1 +1,4 @@
-"""All that a GPU can tell about the CUDA kernels in nine minutes. docs/cuda.md describes it."""
+"""All that a GPU can tell about the CUDA kernels in nine minutes.
+
+docs/maintainers/trial.md describes it.
+"""
