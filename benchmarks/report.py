@@ -91,7 +91,8 @@ def draw(rows: Sequence[Row], machine: dict[str, Any], path: str) -> None:
     legend_height = 0.2 * math.ceil(len(styles) / legend_columns)
     figure = Figure(figsize=(width, 2.2 * height + 1 + legend_height), layout="constrained")
     # The legend has a strip of its own, so it can cover no title.
-    panels, strip = figure.subfigures(2, height_ratios=(2.2 * height + 0.8, legend_height + 0.2))
+    grid = figure.add_gridspec(2, height_ratios=(2.2 * height + 0.8, legend_height + 0.2))
+    panels, strip = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     title = ", ".join(f"{key} {value}" for key, value in machine.items())
     panels.suptitle(textwrap.fill(title, int(_LETTERS_PER_INCH * width)), fontsize=9)
     panels.supxlabel("time, ms (left is faster)", fontsize=10)
