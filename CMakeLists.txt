@@ -50,7 +50,7 @@ file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS src/cpu/*.cc)
 # Reading the same headers again for each small file would double their time. These are large, or
 # have options of their own.
 set(apart "cdist_tangent|kernel_sum|kernel_derivatives|pair_reduce|sweep|measure|slopes|terms")
-foreach(folder near pairs pairs/deflation rows tree)
+foreach(folder near pairs pairs/deflation pairs/sieve rows tree)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/cpu/${folder}/*.cc)
   list(FILTER sources EXCLUDE REGEX "/(${apart})[.]cc$")
   cmake_path(GET folder FILENAME group)

@@ -25,6 +25,7 @@ from jaxops15._space.components import radius_components
 from jaxops15._space.displacements import pair_displacements
 from jaxops15._space.farthest import farthest_points
 from jaxops15._space.histogram import pair_histogram
+from jaxops15._space.index import Index, build_index
 from jaxops15._space.knn import knn
 from jaxops15._space.pairs import RadiusPairs, radius_pairs
 from jaxops15._space.radius import RadiusNeighbors, radius_neighbors
@@ -34,6 +35,7 @@ from jaxops15._space.tree import Tree, build_tree
 __version__: str = _native.cpu.version
 
 __all__ = [
+    "Index",
     "Info",
     "Neighbors",
     "RadiusNeighbors",
@@ -45,6 +47,7 @@ __all__ = [
     "argsort",
     "atanh",
     "binary_cross_entropy_with_logits",
+    "build_index",
     "build_tree",
     "cdist",
     "cumsum",

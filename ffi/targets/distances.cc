@@ -1,4 +1,4 @@
-// The targets of distances, their derivatives, neighbours and squareform.
+// The targets of distances, their derivatives and squareform.
 #include "common/check.h"
 #include "ops/reducers/store.h"
 #include "targets/reader.h"
@@ -66,24 +66,6 @@ std::optional<Problem> paired(const Call& call) {
   read.rows(problem, 0, "1d", "1d");
   read.distance(problem);
   problem.result = read.result(0, "11", kFloating);
-  return read.finish(problem);
-}
-
-std::optional<Problem> knn(const Call& call) {
-  Reader read(call, 4, 2, true);
-  NeighbourProblem problem{};
-  read.rows(problem, 0, "nd", "md");
-  read.distance(problem);
-  problem.present = read.operand(2, "m", kBoolean);
-  problem.excluded = read.exclusions(problem, 3);
-  check(problem.excluded.columns == 1, "a query can leave out only one point");
-  problem.result = read.result(0, "nk", kCompute);
-  problem.indices = read.result(1, "nk", kIndex).first;
-  problem.k = read.size('k');
-  check(problem.k <= problem.m, "cannot find ", problem.k, " neighbours among ", problem.m,
-        " points");
-  check(problem.indices.dtype == DType::kInt64 || problem.m <= INT32_MAX,
-        "too many points for int32 indices");
   return read.finish(problem);
 }
 

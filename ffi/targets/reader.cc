@@ -41,7 +41,7 @@ Reader::Reader(const Call& call, size_t operands, size_t results, bool may_be_we
   call.expect(operands + weighted_, results);
   compute_ = call.results[0].buffer.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
   sizes_.fill(-1);
-  sizes_['1'] = 1, sizes_['2'] = 2, sizes_['4'] = 4;
+  sizes_['1'] = 1, sizes_['2'] = 2, sizes_['3'] = 3, sizes_['4'] = 4;
 }
 
 Operand Reader::operand(size_t index, std::string_view core, Type type) {
@@ -77,7 +77,8 @@ Operand Reader::read(const Array& array, std::string_view core, Type type) {
   check(type != kBoolean || dtype == DType::kBool, "the mask must be boolean");
   check(type != kIndex || dtype == DType::kInt32 || dtype == DType::kInt64,
         "indices must be int32 or int64");
-  check(type != kInt32 || dtype == DType::kInt32, "a tree's indices and shifts must be int32");
+  check(type != kInt32 || dtype == DType::kInt32,
+        "the words of an index, and a tree's indices and shifts, must be int32");
   check(type != kWord || dtype == word(), "expected unsigned words of the result's size");
   if (type == kFloating || type == kCompute) {
     check(is_floating(dtype), "expected floating dtypes");

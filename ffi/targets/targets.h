@@ -14,6 +14,7 @@ namespace jaxops {
 using Adapter = std::optional<Problem>(const Call& call);
 
 Adapter cdist, pdist, paired, knn, to_square, to_condensed;
+Adapter knn_of_raw, rounded_rows, unit_rows;
 Adapter cdist_vjp_x1, cdist_vjp_x2, cdist_jvp_x1, cdist_jvp_x2;
 Adapter kernel_sum, kernel_sum_vjp_x, kernel_sum_vjp_y, kernel_sum_vjp_v;
 Adapter tree, columns, tree_neighbours, tree_pairs, capacity, select_ranks, searchsorted;
@@ -57,13 +58,21 @@ inline constexpr PairTarget kPairTargets[] = {{"cdist", cdist},
                                               {"block_logsumexp", block_logsumexp},
                                               {"block_smallest", block_smallest},
                                               {"capacity", capacity}};
-inline constexpr PairTarget kCpuPairTargets[] = {
-    {"kernel_sum_jvp", kernel_sum_jvp},       {"kernel_sum_hvp_x", kernel_sum_hvp_x},
-    {"kernel_sum_hvp_y", kernel_sum_hvp_y},   {"tree", tree},
-    {"select_ranks", select_ranks},           {"searchsorted", searchsorted},
-    {"reduce_basis", reduce_basis},           {"columns", columns},
-    {"pair_histogram", pair_histogram},       {"dense_histogram", dense_histogram},
-    {"radius_components", radius_components}, {"farthest_points", farthest_points}};
+inline constexpr PairTarget kCpuPairTargets[] = {{"kernel_sum_jvp", kernel_sum_jvp},
+                                                 {"kernel_sum_hvp_x", kernel_sum_hvp_x},
+                                                 {"kernel_sum_hvp_y", kernel_sum_hvp_y},
+                                                 {"tree", tree},
+                                                 {"select_ranks", select_ranks},
+                                                 {"searchsorted", searchsorted},
+                                                 {"reduce_basis", reduce_basis},
+                                                 {"columns", columns},
+                                                 {"pair_histogram", pair_histogram},
+                                                 {"dense_histogram", dense_histogram},
+                                                 {"radius_components", radius_components},
+                                                 {"farthest_points", farthest_points},
+                                                 {"knn_of_raw", knn_of_raw},
+                                                 {"rounded_rows", rounded_rows},
+                                                 {"unit_rows", unit_rows}};
 
 // In the order of RowProblem::Kind.
 inline constexpr std::string_view kRowTargets[] = {"sort",   "argsort", "sort_key_val", "top_k",

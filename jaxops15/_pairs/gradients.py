@@ -1,6 +1,7 @@
 """The `custom_vjp` rules of the kernels of distances."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -12,6 +13,7 @@ from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call
 from jaxops15._pairs import kernels, scaling, triangles
 from jaxops15._pairs.metrics import METRICS
+from jaxops15._pairs.rows import unit
 
 
 def _fwd(kernel: Kernel, call: Call, *operands: Array) -> tuple[Array, tuple]:
@@ -103,15 +105,28 @@ def _condensed_bwd(call: Call, residuals: tuple, g: Array) -> tuple[Array | None
 
 
 def to_neighbours(
-    call: Call, indices: Array, x1: Array, x2: Array, *weights: Array, moves: Array | None = None
+    call: Call,
+    indices: Array,
+    x1: Array,
+    x2: Array,
+    *weights: Array,
+    moves: Array | None = None,
+    to_unit: bool = False,
 ) -> Array:
-    """The distances to the rows `indices` of x2, each perhaps moved. It is 0 to a missing one."""
+    """The distances to the rows `indices` of x2, which are perhaps moved or brought to norm 1.
+
+    It is 0 to a missing one.
+    """
 
     def gathered(indices: Array, x1: Array, x2: Array, *more: Array) -> Array:
         # Rows of a half type would round their gradient's sum at every step.
         points = jnp.pad(x2, [(0, 0)] * (x2.ndim - 2) + [(0, 1), (0, 0)])
         points = points.astype(call.dtype) if jnp.issubdtype(x2.dtype, jnp.floating) else points
+        excess = indices.size - math.prod(x2.shape[:-1])
+        is_early = to_unit and (jax.export.is_symbolic_dim(excess) or excess > 0)
+        points = unit(points, None) if is_early else points  # Whichever are fewer are normalised.
         rows = jnp.take_along_axis(points[..., None, :, :], indices[..., None], -2, mode="clip")
+        rows = unit(rows, None) if to_unit and not is_early else rows
         operands = (
             x1[..., None, None, :],
             (rows if moves is None else rows + more[0])[..., None, :],
@@ -126,18 +141,21 @@ def to_neighbours(
     )
 
 
-def define_for_neighbours(kernel: Kernel) -> None:
+def define_for_neighbours(kernel: Kernel, raw: bool = False) -> None:
+    """`raw` is for `rounded.neighbours_of_raw`."""
+
     def fwd(call: Call, *operands: Array) -> tuple[list[Array], tuple]:
         found = kernel(*operands, call=call)
         return found, (operands, found[1])
 
     def bwd(call: Call, residuals: tuple, g: Array) -> tuple[Array | None, ...]:
-        (x1, x2, _, _, *weights), indices = residuals
+        (x1, x2, _, _, *rest), indices = residuals
+        weights, to_unit = [] if raw else rest, raw and dict(call.attributes)["metric"] == "cosine"
         pairs = call.without("k", "spans")
-        distances = functools.partial(to_neighbours, pairs, indices)
+        distances = functools.partial(to_neighbours, pairs, indices, to_unit=to_unit)
         dx1, dx2, *dw = jax.vjp(distances, x1, x2, *weights)[1](g)
         dx1, dx2 = (None if d.dtype == jax.dtypes.float0 else d for d in (dx1, dx2))
-        return dx1, dx2, None, None, *dw
+        return dx1, dx2, None, None, *([None] * len(rest) if raw else dw)
 
     autodiff.define_gradient(kernel, fwd, bwd)
 

@@ -9,9 +9,10 @@ from jax import Array
 
 from jaxops15._core import arguments, mesh_axes
 from jaxops15._core.kernel import Kernel
-from jaxops15._pairs import kernels, operands, segments, shapes
+from jaxops15._pairs import kernels, operands, rounded, segments, shapes
 from jaxops15._pairs.choice import Choice
 from jaxops15._pairs.formulas import metrics as users
+from jaxops15._pairs.rounded import Rounded
 from jaxops15._pairs.spec import Spec
 from jaxops15._rows.searching import search_rows
 from jaxops15._rows.sorting import argsort, sort
@@ -40,7 +41,13 @@ class BruteForce:
     """
 
     def __init__(
-        self, spec: Spec, parameter: Any, queries: Any, points: Any, choice: Choice
+        self,
+        spec: Spec,
+        parameter: Any,
+        queries: Any,
+        points: Any,
+        choice: Choice,
+        index: Rounded | None = None,
     ) -> None:
         rows = shapes.as_rows(spec, queries=queries, points=points)
         choice = choice.checked(spec, rows)
@@ -62,6 +69,17 @@ class BruteForce:
             self.queries.shape[-2],
             self.points.shape[-2],
         )
+        self._raw = self._raw_points(rows["points"], index) if parameter is None else []
+
+    def _raw_points(self, given: Array, index: Rounded | None) -> list[Array]:
+        """The points and their index for `rounded.neighbours_of_raw`, where that saves a pass."""
+        if self.call.dtype != jnp.float32 or self.choice.point_segments is not None:
+            index = None
+        if not (index or (self.spec.metric == "cosine" and rounded.serves(given.shape[-1]))):
+            return []
+        arrays = *arguments.as_operands(self.call.dtype, given), *(index or ())
+        points, *rest = (arguments.with_rank(a, self.rank + 2) for a in arrays)
+        return [self.order.points(points), *jax.lax.stop_gradient(rest)]
 
     @property
     def present(self) -> Array:
@@ -76,9 +94,9 @@ class BruteForce:
         else:
             excluded, attributes = segments.as_operand(choice.but(exclude=None), self.n, self.rank)
             call = self.call.with_attributes(k=with_spare(k, choice, self.m), **attributes)
-            found = kernel(
-                self.queries, self.points, self.present, excluded, *self.weights, call=call
-            )
+            points, *rest = self._raw or (self.points, *self.weights)
+            kernel = rounded.neighbours_of_raw if self._raw else kernel
+            found = kernel(self.queries, points, self.present, excluded, *rest, call=call)
             found = [*less_excluded(Neighbors(*found), k, choice, self.m)]
         return finished(self.unsorted(Neighbors(*found)), self.m, self.choice)
 

@@ -4,14 +4,17 @@ Sums along a row go through the `paired` kernel, so that equal rows stay equal w
 A row that has no transform becomes NaN, and gets no gradient.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops15._core import autodiff
 from jaxops15._core.bits import bitcast
-from jaxops15._core.signature import Call
+from jaxops15._core.kernel import Kernel
+from jaxops15._core.signature import Call, Signature
 from jaxops15._pairs import kernels, scaling
 
 
@@ -46,8 +49,22 @@ def _divided(x: Array, size: Array, usable: Array) -> Array:
 
 def unit(x: Array, w: Array | None) -> Array:
     """Rows of norm 1."""
+    return _UNIT(x, call=Call(x.dtype)) if w is None else _unit(x, w)
+
+
+def _unit(x: Array, w: Array | None) -> Array:
     x, usable = _tamed(x)
     return _divided(x, _norm(x, "euclidean", w), usable)
+
+
+# It has the very bits that a search gets when it normalises its points as it reads them.
+_UNIT = Kernel(
+    "unit_rows",
+    Signature("d->d"),
+    lambda x, sum_axes: _unit(x[..., None, :], None)[..., 0, :],
+    cpu=True,
+)
+_UNIT.set_jvp(functools.partial(autodiff.reference_jvp, _UNIT))
 
 
 def standardized(x: Array, w: Array | None) -> Array:

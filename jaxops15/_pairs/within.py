@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._core import autodiff, compat
+from jaxops15._core.branching import in_any_batch
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Signature
 from jaxops15._pairs import gradients, kernels, reference, segments, shapes
@@ -205,10 +206,18 @@ class Within:
         """The nearest k, which must not be more than the points, and the counts."""
         search = self._search
         if search.choice.point_radius is None:
-            found, counts = search.nearest(k), self.counts()
-            # The list has the last word, should another kernel have rounded a distance differently.
+            found = search.nearest(k)
             near = (found.distances <= self._own_radii[..., None]) & (found.indices < search.m)
-            counts = jnp.where(near.all(-1), jnp.maximum(counts, k), near.sum(-1, counts.dtype))
+            is_full, listed = near.all(-1), near.sum(-1, found.indices.dtype)
+
+            def counted() -> Array:
+                # The list has the last word, should another kernel round a distance differently.
+                return jnp.where(is_full, jnp.maximum(self.counts(), k), listed).astype(
+                    listed.dtype
+                )
+
+            # Only a full list needs a second look at all the pairs.
+            counts = jax.lax.cond(in_any_batch(is_full), counted, lambda: listed)
             found = Neighbors(
                 jnp.where(near, found.distances, jnp.inf), jnp.where(near, found.indices, search.m)
             )

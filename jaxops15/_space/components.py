@@ -20,6 +20,7 @@ from jaxops15._pairs.tree import kernels, reference
 from jaxops15._space import request as requests
 from jaxops15._space import space as spaces
 from jaxops15._space.found import AmongAll, Found, InSpace, Source
+from jaxops15._space.index import Index
 from jaxops15._space.request import Request
 from jaxops15._space.tree import Tree
 
@@ -27,7 +28,7 @@ _SPEC = Spec("radius_components", "euclidean", 2.0, None)
 
 
 def radius_components(
-    points: ArrayLike | Tree,
+    points: ArrayLike | Tree | Index,
     radius: ArrayLike,
     *,
     point_radius: ArrayLike | None = None,
@@ -43,7 +44,7 @@ def radius_components(
     alone. A traced radius or box that cannot be used gives labels of -1.
 
     Args:
-        points: Shape (..., m, d), or what `build_tree` made of them.
+        points: Shape (..., m, d), or what `build_tree` or `build_index` made of them.
         radius: One number, or (..., m). It may be traced.
         point_radius: As in `radius_pairs`, and so are the options after it. For spheres that touch,
             pass the same array as `radius`.

@@ -16,6 +16,7 @@ from jaxops15._pairs.choice import as_segments
 from jaxops15._pairs.spec import Spec
 from jaxops15._pairs.tree import images
 from jaxops15._space import request as requests
+from jaxops15._space.index import Index
 from jaxops15._space.pairs import RadiusPairs
 from jaxops15._space.points import Points
 from jaxops15._space.tree import Tree
@@ -25,7 +26,7 @@ _NAME = _SPEC.function
 
 
 def pair_displacements(
-    points: ArrayLike | Tree,
+    points: ArrayLike | Tree | Index,
     pairs: RadiusPairs,
     *,
     box: Box | None = None,

@@ -29,6 +29,7 @@ from jaxops15._space import capacity
 from jaxops15._space import request as requests
 from jaxops15._space import space as spaces
 from jaxops15._space import tree as trees
+from jaxops15._space.index import Index
 from jaxops15._space.request import Request
 from jaxops15._space.tree import Tree
 
@@ -37,7 +38,7 @@ _NAME = _SPEC.function
 
 
 def farthest_points(
-    points: ArrayLike | Tree,
+    points: ArrayLike | Tree | Index,
     k: int,
     *,
     start: ArrayLike = 0,
@@ -56,7 +57,7 @@ def farthest_points(
     that cannot be used makes it -1.
 
     Args:
-        points: Shape (..., m, d), or what `build_tree` made of them.
+        points: Shape (..., m, d), or what `build_tree` or `build_index` made of them.
         k: A static integer.
         start: The first sample's index, or an array with one for each row of the result. With
             segments it counts a segment's own rows, and wraps around. If that point is masked, the

@@ -23,6 +23,7 @@ from jaxops15._space import request as requests
 from jaxops15._space import space as spaces
 from jaxops15._space import tally
 from jaxops15._space import tree as trees
+from jaxops15._space.index import Index
 from jaxops15._space.points import Points
 from jaxops15._space.request import Request
 from jaxops15._space.tree import Tree
@@ -33,7 +34,7 @@ _NAME = _SPEC.function
 
 def pair_histogram(
     queries: ArrayLike,
-    points: ArrayLike | Tree,
+    points: ArrayLike | Tree | Index,
     edges: ArrayLike | Sequence[float],
     *,
     weights: tuple[ArrayLike | None, ArrayLike | None] | None = None,
@@ -57,7 +58,7 @@ def pair_histogram(
 
     Args:
         queries: Shape (..., n, d).
-        points: Shape (..., m, d), or what `build_tree` made of them.
+        points: Shape (..., m, d), or what `build_tree` or `build_index` made of them.
         edges: A vector that increases. A bin has its lower edge, and the last has both of its.
         weights: `(for_queries, for_points)`, of shapes (..., n) and (..., m), or None for ones. A
             pair then counts as the product of its two. Only these are differentiable.

@@ -16,6 +16,7 @@ from jaxops15._pairs.spec import Metric, Spec
 from jaxops15._space import request as requests
 from jaxops15._space import search
 from jaxops15._space import space as spaces
+from jaxops15._space.index import Index
 from jaxops15._space.points import Points
 from jaxops15._space.request import Request
 from jaxops15._space.tree import Tree
@@ -24,7 +25,7 @@ from jaxops15._space.tree import Tree
 @entry.public
 def knn(
     queries: ArrayLike,
-    points: ArrayLike | Tree,
+    points: ArrayLike | Tree | Index,
     k: int,
     *,
     p: float = 2.0,
@@ -53,7 +54,7 @@ def knn(
 
     Args:
         queries: Shape (..., n, d).
-        points: Shape (..., m, d), or what `build_tree` made of them.
+        points: Shape (..., m, d), or what `build_tree` or `build_index` made of them.
         k: A static integer from 0 to m.
         where: Boolean, (..., m): the points that may be found. The others may hold NaN.
         query_where: Boolean, (..., n): the queries that have neighbours at all.
@@ -88,7 +89,9 @@ def knn(
     if method == "tree" or tree.periodic or (tree.nodes and method == "auto"):
         requests.require_few_images(spec, request)
         return _in_tree(spec, k, method, request.but(mutual=False))
-    return _knn(spec, k, method, parameter, queries, tree.points, request.whole_choice)
+    return _knn(
+        spec, k, method, parameter, queries, tree.points, request.whole_choice, tree.rounded
+    )
 
 
 def read_metric(
@@ -96,6 +99,10 @@ def read_metric(
 ) -> tuple[Spec, Any]:
     if not tree.nodes:
         shapes.warn_of_pair_masks(function, queries, tree.points, where=tree.present)
+    if tree.metric and any(a is not None for a in parameters):
+        raise ValueError(f"{function}: an index takes no w, V or VI. Search index.points.")
+    if metric is None and isinstance(p, float) and p == 2:
+        metric = tree.metric
     return users.read(function, p, metric, dtype, *parameters, queries=queries, points=tree.points)
 
 

@@ -22,6 +22,7 @@ from jaxops15._rows.scans import cumsum
 from jaxops15._space import capacity
 from jaxops15._space import request as requests
 from jaxops15._space import space as spaces
+from jaxops15._space.index import Index
 from jaxops15._space.radius import no_shifts
 from jaxops15._space.request import Request
 from jaxops15._space.tree import Tree
@@ -49,7 +50,7 @@ jax.export.register_namedtuple_serialization(RadiusPairs, serialized_name="jaxop
 
 
 def radius_pairs(
-    points: ArrayLike | Tree,
+    points: ArrayLike | Tree | Index,
     radius: ArrayLike,
     max_pairs: int | None = None,
     *,
@@ -71,7 +72,7 @@ def radius_pairs(
     The pairs of other segments are then still listed.
 
     Args:
-        points: Shape (..., m, d), or what `build_tree` made of them.
+        points: Shape (..., m, d), or what `build_tree` or `build_index` made of them.
         radius: One number, or (..., m) with one for each i. It may be traced.
         max_pairs: The length of the list, a static integer. 0 only counts. Outside `jit` and `vmap`
             it may be left out, and is then the greatest count.

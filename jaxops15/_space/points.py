@@ -1,4 +1,4 @@
-"""The points of a search, on their way from an array or a Tree to the kernels."""
+"""The points of a search, on their way from an array, a Tree or an Index to the kernels."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from jax import Array
 from jaxops15._pairs import choice, shapes
 from jaxops15._pairs.boxes.cells import Cell
 from jaxops15._pairs.boxes.lattice import Boxes, Flags
+from jaxops15._pairs.rounded import Rounded
 from jaxops15._pairs.spec import Spec
 from jaxops15._pairs.tree import kernels
 
@@ -28,12 +29,14 @@ class Points:
         lattice: The user's. Until there are nodes, it is the box in any form.
         inside: The points' images in the cell.
         wraps: The shifts that were taken off to get there, in the user's basis.
+        rounded: An index's bytes.
         periodic: Empty without a box.
         has_boxes: Whether each segment has its own.
         sheared: Whether the cell may be another than the user's.
         doubted: Whether the points may have been changed since the nodes were made.
         are_free: Whether the nodes were there before the program, and are not doubted.
         unmasked: Whether all points are known to be present.
+        metric: The only one that may be used, if they are an index's.
     """
 
     points: Any
@@ -44,12 +47,14 @@ class Points:
     wraps: Any = None
     nodes: Any = None
     segments: Any = None
+    rounded: Rounded | None = None
     periodic: Flags = dataclasses.field(default=(), metadata={"static": True})
     has_boxes: bool = dataclasses.field(default=False, metadata={"static": True})
     sheared: bool = dataclasses.field(default=False, metadata={"static": True})
     doubted: bool = dataclasses.field(default=False, metadata={"static": True})
     are_free: bool = dataclasses.field(default=False, metadata={"static": True})
     unmasked: bool = dataclasses.field(default=False, metadata={"static": True})
+    metric: str | None = dataclasses.field(default=None, metadata={"static": True})
 
     def but(self, **changes: Any) -> "Points":
         return dataclasses.replace(self, **changes)

@@ -16,6 +16,7 @@ from jaxops15._pairs.within import Within
 from jaxops15._space import capacity, knn, search
 from jaxops15._space import request as requests
 from jaxops15._space import space as spaces
+from jaxops15._space.index import Index
 from jaxops15._space.request import Request
 from jaxops15._space.tree import Tree
 
@@ -43,7 +44,7 @@ jax.export.register_namedtuple_serialization(
 
 def radius_neighbors(
     queries: ArrayLike,
-    points: ArrayLike | Tree,
+    points: ArrayLike | Tree | Index,
     radius: ArrayLike,
     max_neighbors: int,
     *,
@@ -72,7 +73,7 @@ def radius_neighbors(
 
     Args:
         queries: Shape (..., n, d).
-        points: Shape (..., m, d), or what `build_tree` made of them.
+        points: Shape (..., m, d), or what `build_tree` or `build_index` made of them.
         radius: One number, or (..., n) with one for each query. It may be traced.
         max_neighbors: A static integer. Where there are more, the nearest are kept. 0 only counts.
         point_radius: One number, or (..., m). A pair then counts up to the sum of both radii.
@@ -98,7 +99,8 @@ def radius_neighbors(
         spec, queries, tree, ids, query_where, radius=radius, point_radius=point_radius, **options
     )
     if not requests.takes_tree(spec, parameter, tree):
-        return _by_brute_force(spec, k, parameter, queries, tree.points, request.whole_choice)
+        given = queries, tree.points, request.whole_choice, tree.rounded
+        return _by_brute_force(spec, k, parameter, *given)
     requests.require_few_images(spec, request)
     return _by_tree(spec, k, request)
 

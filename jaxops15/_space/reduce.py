@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops15._core import arguments, autodiff, undefined
+from jaxops15._core.branching import in_any_batch
 from jaxops15._pairs import operands, scaling, shapes
 from jaxops15._pairs.boxes import cells
 from jaxops15._pairs.boxes.lattice import Box, Periodic
@@ -24,8 +25,8 @@ from jaxops15._pairs.spec import Spec
 from jaxops15._pairs.tree import images
 from jaxops15._space import request as requests
 from jaxops15._space import space as spaces
-from jaxops15._space import staleness
 from jaxops15._space import tree as trees
+from jaxops15._space.index import Index
 from jaxops15._space.points import Points
 from jaxops15._space.request import Request
 from jaxops15._space.tree import Tree
@@ -37,7 +38,7 @@ _NAME = _SPEC.function
 def radius_reduce(
     f: Callable[[Array, Any, Any], Any],
     queries: ArrayLike,
-    points: ArrayLike | Tree,
+    points: ArrayLike | Tree | Index,
     radius: ArrayLike,
     x: Any = None,
     y: Any = None,
@@ -65,7 +66,7 @@ def radius_reduce(
     Args:
         f: Any function that `pair_reduce` takes. It gets None for an `x` or `y` that is not given.
         queries: Shape (n, d). With d above 8 there can be no box, and all pairs are tested.
-        points: Shape (m, d), or what `build_tree` made of them.
+        points: Shape (m, d), or what `build_tree` or `build_index` made of them.
         radius: One number, or (n,). It may be traced, and nothing is differentiated through it.
         x: An array, or a pytree of arrays, with n rows.
         y: Likewise, with m rows.
@@ -149,7 +150,7 @@ def _reduce(static: _Static, request: Request, given: Arguments) -> list[Array]:
 
     if not static.may_be_mutual:
         return search(request.mutual)
-    is_masked = staleness.in_any_batch(~request.tree.present)
+    is_masked = in_any_batch(~request.tree.present)
     return jax.lax.cond(is_masked, lambda: search(False), lambda: search(True))
 
 

@@ -11,6 +11,7 @@ from jaxops15._pairs import choice, radii
 from jaxops15._pairs.boxes import cells, nearest
 from jaxops15._pairs.choice import Choice
 from jaxops15._pairs.spec import Spec
+from jaxops15._space import index
 from jaxops15._space import tree as trees
 from jaxops15._space.points import Points
 from jaxops15._space.tree import Tree
@@ -47,7 +48,10 @@ def read_points(
     is_tree = isinstance(points, Tree)
     if is_tree and points._segments is not None and of_queries is of_points and queries is not None:
         of_points = None
-    tree = trees.read(function, points, box, periodic, where, of_points)
+    if isinstance(points, index.Index):
+        tree = index.read(function, points, box is not None or where is not None, of_points)
+    else:
+        tree = trees.read(function, points, box, periodic, where, of_points)
     if queries is None or (queries is points and not is_tree):
         queries = tree.points
     queries = entry.from_host(function, "queries", queries, True)
@@ -85,6 +89,11 @@ def read(
     spec: Spec, queries: Any, tree: Points, segments: Any, query_where: Any, **given: Any
 ) -> Request:
     """Of what `read_points` gives, and what `choice.read` takes."""
+    if tree.metric not in (None, spec.metric):
+        raise ValueError(
+            f"{spec.function}: this index was built for metric={tree.metric!r}, but the call "
+            f"measures by {spec.metric!r}. Build one for that metric, or search index.points."
+        )
     ids = None if segments is None else (segments, tree.segments)
     m = tree.points.shape[-2]
     chosen = choice.read(

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxops15._core import arguments, mesh_axes
+from jaxops15._core.branching import in_any_batch
 from jaxops15._pairs.boxes import cells
 from jaxops15._pairs.tree import reference
 from jaxops15._space.points import Points
@@ -95,14 +96,3 @@ def _differs(given: Points, stride: int) -> Array:
         boxes.reshape(*batch, 2 * leaves, 2 * d), arguments.with_rank(entry[:, None], rows.ndim)
     )
     return (wrong | ((rows < box[..., :d]) | (rows > box[..., d:])).any(-1)).any(-1)
-
-
-@jax.custom_batching.custom_vmap
-def in_any_batch(flags: Array) -> Array:
-    """Over vmap's batches too. With a flag for each, `cond` would always take both branches."""
-    return flags.any()
-
-
-@in_any_batch.def_vmap
-def _(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
-    return in_any_batch(flags), False

@@ -1,5 +1,5 @@
-// Operations on the vectors of vector_types.h. All intrinsics are here, but for those of quads.h
-// and rows/split.h.
+// Operations on the vectors of vector_types.h. All intrinsics are here, but for those of quads.h,
+// rows/split.h and pairs/sieve/.
 #pragma once
 
 #include <cstring>
@@ -233,21 +233,6 @@ JAXOPS_INLINE void store_wide(T* to, Vec<Wide<T>> v, int64_t count) {
     store(to, v, count);
   }
 }
-
-// Each lane holds two 16-bit integers. This gives the sum of their products, lane by lane, and is
-// faster than two multiply-adds only where it is one instruction.
-JAXOPS_INLINE Vec<int32_t> paired_products(Vec<int32_t> a, Vec<int32_t> b) {
-#ifdef JAXOPS_X86
-  return Vec<int32_t>(JAXOPS_X86(madd_epi16)(Vec<long long>(a), Vec<long long>(b)));
-#else
-  return (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16);
-#endif
-}
-#ifdef JAXOPS_X86
-inline constexpr bool kHasPairedProducts = true;
-#else
-inline constexpr bool kHasPairedProducts = false;
-#endif
 
 // As many 16-bit patterns as there are float32 lanes.
 using Halves = Vec<uint16_t, kLanes<float>>;

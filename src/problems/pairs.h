@@ -58,12 +58,41 @@ struct GradientProblem : DerivativeProblem {};
 // The seed is a tangent of the side, and the result is (n, m).
 struct TangentProblem : DerivativeProblem {};
 
+// The row (d) of each batch, over its norm. The result is of the compute dtype.
+struct UnitProblem {
+  int64_t d;
+  Axes batches;
+  Operand rows, result;
+  int64_t result_size;
+};
+
+// Points as the sieve takes them: see cpu/pairs/sieve/rounding.h.
+struct RoundedRows {
+  Operand centre;     // (1, d), float32.
+  Operand words;      // (m, words_of(d)), int32.
+  Operand summaries;  // (m, 3), float32.
+};
+inline int64_t words_of(int64_t d) { return ceil_div(d, 4); }
+
+// Fills the words and the summaries, given the centre.
+struct RoundingProblem {
+  int64_t m, d;
+  bool to_unit;  // Whether each row is first brought to norm 1.
+  Axes batches;
+  Operand points, result;  // The second is the words.
+  RoundedRows rounded;
+  int64_t result_size;
+};
+
 // The result (n, k), of the compute dtype, and `indices` hold each row of x's nearest rows of y.
 struct NeighbourProblem : PairProblem {
   int64_t k;
   Operand present;      // (m), boolean: the rows that may be found.
   Exclusions excluded;  // One for each query.
   Buffer indices;
+  // Only on a CPU.
+  bool raw_points = false;  // Whether each row of y is to be brought to norm 1 as it is read.
+  RoundedRows index;        // Of y, if the call has one.
 };
 
 // Between a symmetric (n, n) matrix with a zero diagonal, and its entries above the diagonal. They

@@ -15,10 +15,10 @@ namespace jaxops {
 
 using Problem =
     std::variant<MapProblem, RowProblem, DistanceProblem, PairedProblem, GradientProblem,
-                 TangentProblem, NeighbourProblem, SquareformProblem, KernelSumProblem,
-                 KernelGradientProblem, KernelTangentProblem, KernelCurvatureProblem,
-                 FormulaProblem, StretchProblem, BlockProblem, TreeProblem, ColumnsProblem,
-                 SearchProblem, HistogramProblem, ComponentsProblem, FarthestProblem, SelectProblem,
-                 SearchSortedProblem>;
+                 TangentProblem, NeighbourProblem, UnitProblem, RoundingProblem, SquareformProblem,
+                 KernelSumProblem, KernelGradientProblem, KernelTangentProblem,
+                 KernelCurvatureProblem, FormulaProblem, StretchProblem, BlockProblem, TreeProblem,
+                 ColumnsProblem, SearchProblem, HistogramProblem, ComponentsProblem,
+                 FarthestProblem, SelectProblem, SearchSortedProblem>;
 
 }  // namespace jaxops

@@ -2,8 +2,9 @@
 #include "cpu/pairs/formulas/distance_chunks.h"
 #include "cpu/pairs/reduce.h"
 #include "cpu/pairs/reducers/smallest.h"
+#include "cpu/pairs/sieve/sifter.h"
 #include "cpu/pairs/traversals/all.h"
-#include "cpu/pairs/traversals/sieve.h"
+#include "cpu/pairs/unit_rows.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -53,6 +54,12 @@ struct Sweep {
     return chunk.batch.start<uint8_t>(problem.present);
   }
 
+  // From row `first` on, as the metric takes them.
+  Matrix points(const Batch& batch, int64_t first, int count, UnitRows<T>& unit) const {
+    const Matrix rows = batch[problem.y].from(first);
+    return problem.raw_points ? unit.of(rows, count) : rows;
+  }
+
   void store(const Share& share, Smallest<T>& nearest) const {
     const int64_t first = share.row * problem.k;
     nearest.store(static_cast<T*>(problem.result.first.data) + first, problem.indices + first,
@@ -67,11 +74,16 @@ class AcrossQueries {
       : search_(search),
         queries_(share.batch[search.problem.x].from(share.first)),
         excluded_(search.problem, share),
-        distances_(search.problem, search.constants, share, search.shares.most_chunk_rows()) {}
+        share_(share),
+        unit_(search.problem.d) {}
 
   Candidates<T> fill(const Chunk& chunk) {
-    const Matrix points = chunk.batch[search_.problem.y].from(chunk.first);
-    return {distances_.fill(chunk, queries_, points, chunk.again), chunk.width,
+    if (!distances_) {
+      distances_.emplace(search_.problem, search_.constants, share_,
+                         search_.shares.most_chunk_rows());
+    }
+    const Matrix points = search_.points(chunk.batch, chunk.first, chunk.count, unit_);
+    return {distances_->fill(chunk, queries_, points, chunk.again), chunk.width,
             search_.present(chunk), excluded_};
   }
 
@@ -79,7 +91,9 @@ class AcrossQueries {
   const Sweep<T>& search_;
   const Matrix queries_;
   const LeftOut excluded_;
-  DistanceChunks<T> distances_;
+  const Share& share_;
+  UnitRows<T> unit_;
+  std::optional<DistanceChunks<T>> distances_;  // The sieve may leave it nothing to do.
 };
 
 // For too few queries to fill the lanes.
@@ -87,24 +101,28 @@ template <class T>
 class AlongPoints {
  public:
   static constexpr int kMostQueries = kLanes<T> / 2;
-  static constexpr int kStride = 768;  // Points that make whole chunks and whole blocks.
+  static constexpr int kStride = 768;   // Points that make whole chunks and whole blocks.
+  static constexpr int kUnitRows = 16;  // So many normalised points stay in the nearest cache.
 
   AlongPoints(const Sweep<T>& search, const Share& share)
       : search_(search),
         share_(share),
         excluded_(search.problem, share),
+        unit_(search.problem.d),
         filler_(search.constants) {}
 
   Candidates<T, true> fill(const Chunk& chunk) {
     const NeighbourProblem& problem = search_.problem;
-    for (int j = 0; j < chunk.count; j += kBlockColumns<T>) {
+    const int step = problem.raw_points ? kUnitRows : kBlockColumns<T>;
+    for (int j = 0; j < chunk.count; j += step) {
+      const int count = std::min(step, chunk.count - j);
       filler_.compute({chunk.batch[problem.x].from(share_.first),
-                       chunk.batch[problem.y].from(chunk.first + j),
+                       search_.points(chunk.batch, chunk.first + j, count, unit_),
                        {{distances_ + j, kDTypeOf<T>}, kStride},
                        chunk.batch[problem.weights].first,
                        problem.d,
                        share_.count,
-                       std::min(kBlockColumns<T>, chunk.count - j)});
+                       count});
     }
     return {distances_, kStride, search_.present(chunk), excluded_};
   }
@@ -113,6 +131,7 @@ class AlongPoints {
   const Sweep<T>& search_;
   const Share& share_;
   const LeftOut excluded_;
+  UnitRows<T> unit_;
   Filler<Distances<T>> filler_;
   T distances_[kMostQueries * kStride] = {};
 };
@@ -123,34 +142,46 @@ Job plan_search(const NeighbourProblem& problem) {
   // Sorting a long list is work enough for a task, however few lanes it fills.
   const int64_t most =
       std::min<int64_t>(kMostEntries / k, k > kLongList ? ceil_div(n, kEnoughTasks) : kMostEntries);
-  const Shares shares = Shares::of<T>(problem, true, kLeastPartRatio * (k + 4), most, true);
+  const auto shared_out = [&](int64_t least_group) {
+    return Shares::of<T>(problem, true, kLeastPartRatio * (k + 4), most, true, least_group);
+  };
+  Shares shares = shared_out(1);
   typename Distances<T>::Constants constants(problem.metric);
   const bool few = std::min<int64_t>(n, shares.group_rows) < AlongPoints<T>::kMostQueries;
   const int64_t queries = shares.usual_own, points = shares.usual_other;
   few ? constants.suit(queries, points, d)
       : constants.suit(std::min(points, d > kDepth ? kBlockRows : points), queries, d);
+
+  [[maybe_unused]] std::shared_ptr<Sieve> sieve;
+  if constexpr (sizeof(T) == 4) {
+    const Shares wider = shared_out(Sieve::kLeastGroupRows);
+    if ((sieve = Sieve::of(problem, wider, constants))) shares = wider;
+  }
   const auto search = std::make_shared<const Sweep<T>>(Sweep<T>{problem, shares, constants});
 
-  const auto with = [&]<class Formula>(std::type_identity<Formula>, auto traversal) {
+  const auto by = [&]<class Formula>(std::type_identity<Formula>, int chunk_rows) {
+    const auto make_formula = [search](const Share& share) { return Formula(*search, share); };
+    if constexpr (sizeof(T) == 4) {
+      if (sieve) {
+        Job job = sieve->stages();
+        const Job sifting = reduce(
+            shares, d / 2.0 + 16, SiftedRows{sieve, chunk_rows}, make_formula,
+            [sieve](const Share& share) { return Sifter(*sieve, share); },
+            [search](const Share& share, Sifter& sifter) {
+              search->store(share, sifter.settled());
+            });
+        job.insert(job.end(), sifting.begin(), sifting.end());
+        job.back().instructions += 2 * problem.result_size * sieve->costs.measured;
+        return job;
+      }
+    }
     return reduce(
-        shares, d * constants.cost + 16, traversal,
-        [search](const Share& share) { return Formula(*search, share); },
+        shares, d * constants.cost + 16, AllRows{chunk_rows / shares.chunk_rows}, make_formula,
         [k, m](const Share& share) { return Smallest<T>(share.count, k, m); },
         [search](const Share& share, Smallest<T>& nearest) { search->store(share, nearest); });
   };
-  if (few) {
-    const AllRows long_chunks{AlongPoints<T>::kStride / shares.chunk_rows};
-    return with(std::type_identity<AlongPoints<T>>{}, long_chunks);
-  }
-  constexpr std::type_identity<AcrossQueries<T>> kAcross;
-  if constexpr (sizeof(T) == 4) {
-    if (const std::shared_ptr<Sieve> sieve = Sieve::of(problem, shares)) {
-      Job job = sieve->stages();
-      for (Stage& stage : with(kAcross, SiftedRows{sieve})) job.push_back(std::move(stage));
-      return job;
-    }
-  }
-  return with(kAcross, AllRows{});
+  return few ? by(std::type_identity<AlongPoints<T>>{}, AlongPoints<T>::kStride)
+             : by(std::type_identity<AcrossQueries<T>>{}, shares.chunk_rows);
 }
 
 }  // namespace

@@ -68,8 +68,8 @@ JAXOPS_INLINE Strided<T> view(const Window& window, T* staging) {
 // with zeros, so that a tile has no edges.
 
 // Lanes run down the window: element (r, c) goes to [r / width][c][r % width]. Vectors that fill no
-// panel are each a panel of their own, which keeps them dense in the cache. The window may have
-// kDepth columns.
+// panel are each a panel of their own, which keeps them dense in the cache. Unless it is of type
+// T, the window may have only kDepth columns.
 template <class T>
 void pack_transposed(const Window& window, int width, T* panels);
 

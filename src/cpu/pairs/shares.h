@@ -31,10 +31,9 @@ struct Chunk {
   int64_t first;
   int count;
   int lane, width;
-  bool again;                     // Whether the chunk before had the same batch and lanes.
-  const int64_t* rows = nullptr;  // Their indices, unless they are those from `first` on.
+  bool again;  // Whether the chunk before had the same batch and lanes.
 
-  int64_t index(int j) const { return rows ? rows[j] : first + j; }
+  int64_t index(int j) const { return first + j; }
 };
 
 struct Shares {
@@ -50,11 +49,12 @@ struct Shares {
   int64_t groups, parts;
   int64_t usual_own, usual_other;  // The rows of the segment that an average pair is in.
 
-  // A part has at least `least_part` other rows, and a group at most `most_group` own rows. With
-  // `widens`, groups grow beyond a block's columns where the other side is tiny.
+  // A part has at least `least_part` other rows, and a group from `least_group` to `most_group` own
+  // rows. With `widens`, groups grow beyond a block's columns where the other side is tiny.
   template <class T>
   static Shares of(const PairProblem& problem, bool owns_x, int64_t least_part,
-                   int64_t most_group = kBlockColumns<T>, bool widens = false) {
+                   int64_t most_group = kBlockColumns<T>, bool widens = false,
+                   int64_t least_group = 1) {
     Shares s;
     s.own = owns_x ? problem.n : problem.m, s.other = owns_x ? problem.m : problem.n;
     s.batches = partition(problem.batches, problem.result.slot);
@@ -65,7 +65,8 @@ struct Shares {
     const int64_t widest =
         std::min<int64_t>(most_group, problem.d < kWideFrom ? narrow : kBlockColumns<T>);
     const int64_t panels =
-        std::max<int64_t>(std::min(kept * s.own / (kEnoughTasks / 2), widest) / kPanelWidth<T>, 1);
+        std::max(std::min(kept * s.own / (kEnoughTasks / 2), widest) / kPanelWidth<T>,
+                 ceil_div(least_group, kPanelWidth<T>));
     s.group_rows = std::min(panels * kPanelWidth<T>, std::max<int64_t>(most_group, 1));
     s.groups = kept * ceil_div(s.own, s.group_rows), s.usual_own = s.own, s.usual_other = s.other;
     s.vectors_ = double(kept) * ceil_div(s.own, s.lanes) * s.other;

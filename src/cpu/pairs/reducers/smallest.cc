@@ -36,9 +36,8 @@ void Smallest<T>::clear(int rows) {
 
 template <class T>
 bool Smallest<T>::may_win_ties(const Chunk& chunk) {
-  const std::span rows(chunk.rows, chunk.rows ? chunk.count : 0);
-  const int64_t last = rows.empty() ? chunk.first + chunk.count - 1 : std::ranges::max(rows);
-  bool may = !std::ranges::is_sorted(rows);
+  const int64_t last = chunk.first + chunk.count - 1;
+  bool may = false;
   for (int q = chunk.lane; q < chunk.lane + chunk.width; q += kLanes<T>) {
     int64_t& latest = latest_[q / kLanes<T>];
     may |= chunk.index(0) < latest, latest = std::max(latest, last);
@@ -49,6 +48,7 @@ bool Smallest<T>::may_win_ties(const Chunk& chunk) {
 template <class T>
 void Smallest<T>::offer_one(int row, Entry entry) {
   const int lane = row % kLanes<T>;
+  if (entry.key > bar(row).keys[lane]) return;
   offer(row - lane, lane_numbers<Key>() == lane ? Keys{} + entry.key : Entry::kMissing,
         entry.index);
 }

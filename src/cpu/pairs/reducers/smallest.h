@@ -71,6 +71,8 @@ class Smallest {
     list[0] = {enters ? keys : held.keys, enters ? indices : held.indices};
   }
 
+  void offer_one(int row, Entry entry);
+
   // Some entries for one row, if the indices need more than 32 bits. They may be missing.
   JAXOPS_INLINE void offer_to_pool(int row, int64_t count, auto entry_at) {
     Pool& pool = pools_[row];
@@ -192,7 +194,6 @@ class Smallest {
 
   // Ties go to the lower index. While indices only rise, a tie has lost without a closer look.
   bool may_win_ties(const Chunk& chunk);
-  void offer_one(int row, Entry entry);
   JAXOPS_INLINE void push(int row, Entry entry) {
     Pool& pool = pools_[row];
     pool.entries[pool.size] = entry;

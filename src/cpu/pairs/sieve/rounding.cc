@@ -1,0 +1,227 @@
+#include "cpu/pairs/sieve/rounding.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/pairs/unit_rows.h"
+#include "cpu/plan.h"
+
+namespace jaxops::cpu {
+namespace {
+
+using Words = Vec<uint32_t>;
+
+// A row whose norm is beyond the inverse of this is unknown, and this much is added to every
+// remainder. So no bound overflows, and none depends on what underflows.
+constexpr float kLeastNorm = 0x1p-50f;
+// Rounding adds at most half the root of 32 to a half run's norm.
+constexpr float kHalfRunGrowth = 3;
+// A float of this size has a byte's value, plus 128, in its lowest bits.
+constexpr float kByteRounder = kRounder<float> + 128;
+
+constexpr int kRoundingTaskFeatures = 1 << 17;
+// The centre is a median of three medians, and so on, of this many rows.
+constexpr int kCentreRows = 81;
+
+// Leaves the sum of `low`'s lanes in the lower lanes, and that of `high`'s in the others.
+template <int kApart = kLanes<float> / 2>
+JAXOPS_INLINE Floats two_sums(Floats low, Floats high) {
+  if constexpr (kApart == kLanes<float> / 2) {
+    constexpr auto kOwn = [](int i) -> unsigned { return i < kApart ? i : kLanes<float> + i; };
+    constexpr auto kPartner = [](int i) -> unsigned { return i + kApart; };
+    low = shuffle<kOwn>(low, high) + shuffle<kPartner>(low, high);
+  } else {
+    low += shuffle<[](int i) -> unsigned { return i ^ kApart; }>(low, low);
+  }
+  if constexpr (kApart > 1) return two_sums<kApart / 2>(low, low);
+  return low;
+}
+
+JAXOPS_INLINE float greatest_lane(Floats lanes) {
+  return merge_lanes<float>(Pack<Floats, 1>{lanes},
+                            [](auto& a, auto b) { a[0] = max(a[0], b[0]); })[0];
+}
+
+}  // namespace
+
+Rounder::Rounder(int64_t d, const float* centre, bool to_unit, ByteRange range)
+    : d_(d), words_(words_of(d)), centre_(centre), to_unit_(to_unit), range_(range), slack_(d) {}
+
+Strided<float> Rounder::in_float32(Matrix rows, int count) {
+  if (rows.first.dtype != DType::kFloat32) staging_.resize(kLanes<float> * d_);
+  return view(rows.window(0, count, 0, d_), staging_.data());
+}
+
+// NaN where the squares may have left float32's range.
+Floats Rounder::unit_factors(Strided<float> rows, int count) const {
+  float squares[kLanes<float>] = {};
+  if (!to_unit_) return splat<Floats>(1);
+  for (int r = 0; r < count; ++r) squares[r] = sum_of_squares(rows[r], d_);
+  const Floats sums = load(squares);
+  return (sums > kLeastNorm * kLeastNorm) & is_finite(sums) ? 1 / sqrt(sums) : quiet_nan<Floats>();
+}
+
+// Calls visit(first word, how many are left, the centred features of each of their bytes).
+template <class Visit>
+JAXOPS_INLINE void Rounder::for_each_word(const float* row, float factor, Visit visit) const {
+  const int64_t d = d_, words = words_;
+  const float* const centre = centre_;
+  const auto take = [&](int64_t i, int64_t left, auto count_from) JAXOPS_LAMBDA {
+    Pack<Floats, 4> features;
+    JAXOPS_UNROLL
+    for (int byte = 0; byte < 4; ++byte) {
+      const int64_t k = byte * words + i, count = count_from(k);
+      features[byte] = fma(load(row + k, count), splat<Floats>(factor), -load(centre + k, count));
+    }
+    visit(i, left, features);
+  };
+  int64_t i = 0;
+  for (; i + kLanes<float> <= d - 3 * words; i += kLanes<float>)
+    take(i, kLanes<float>, [](int64_t) { return kLanes<float>; });
+  for (; i < words; i += kLanes<float>)
+    take(i, words - i, [&](int64_t k) { return std::clamp<int64_t>(d - k, 0, words - i); });
+}
+
+void Rounder::round(Matrix rows, int count, int64_t ahead, int32_t* words, Summary* summaries) {
+  for (int r = 0; r < count; r += kLanes<float>) {
+    const int some = std::min(kLanes<float>, count - r);
+    round_lanes(rows.from(r), some, ahead + count - r - some, words + r * words_, summaries + r);
+  }
+}
+
+// A row's roots and quotients take a lane each, so that no pass over a row waits for them.
+void Rounder::round_lanes(Matrix given, int count, int64_t ahead, int32_t* words,
+                          Summary* summaries) {
+  const Strided<float> rows = in_float32(given, count);
+  const Floats factors = unit_factors(rows, count);
+  // Each of the two passes fetches half of a later row, so that memory is never idle.
+  const int bytes = size_of(given.first.dtype);
+  const auto half_of_later = [&](int r, int half) {
+    return static_cast<const char*>(given.row(r < ahead ? r + count : r).data) +
+           half * 2 * words_ * bytes;
+  };
+  const auto fetch = [&](const char* half, int64_t i) JAXOPS_LAMBDA {
+    __builtin_prefetch(half + 2 * i * bytes, 0, 2);
+    if (kLanes<float> > 8) __builtin_prefetch(half + (2 * i + kLanes<float>)*bytes, 0, 2);
+  };
+
+  const float per_byte = 1 / (range_.most * range_.most);
+  const float per_half_run = std::pow(range_.longest_half_run - kHalfRunGrowth, -2.f);
+  float squared_scales[kLanes<float>] = {};
+  for (int r = 0; r < count; ++r) {
+    Floats peak{}, longest{}, low{}, high{};
+    const char* later = half_of_later(r, 0);
+    for_each_word(rows[r], factors[r], [&](int64_t i, int64_t, Pack<Floats, 4> v) JAXOPS_LAMBDA {
+      fetch(later, i);
+      for (int byte = 0; byte < 4; ++byte) v[byte] *= v[byte];
+      peak = max(peak, max(max(v[0], v[1]), max(v[2], v[3])));
+      if (!per_half_run) return;
+      low += v[0] + v[1], high += v[2] + v[3];
+      if ((i + kLanes<float>) % kRunWords == 0 || i + kLanes<float> >= words_)
+        longest = max(longest, two_sums(low, high)), low = high = Floats{};
+    });
+    squared_scales[r] = greatest_lane(max(peak * per_byte, longest * per_half_run));
+  }
+
+  const Floats scales = sqrt(load(squared_scales)) * (1 + 0x1p-12f) + kLeastNorm * 0x1p-10f;
+  const Floats inverses = 1 / scales;
+  constexpr uint32_t kHighBits = std::bit_cast<uint32_t>(kRounder<float>) * 0x01010101u;
+  const uint32_t flip = range_.flip;
+  float squares[kLanes<float>] = {}, remainders[kLanes<float>] = {};
+  for (int r = 0; r < count; ++r) {
+    const Floats scale = splat<Floats>(scales[r]), inverse = splat<Floats>(inverses[r]);
+    Pack<Floats, 2> square{}, remainder{};
+    const char* later = half_of_later(r, 1);
+    int32_t* const to = words + r * words_;
+    for_each_word(
+        rows[r], factors[r], [&](int64_t i, int64_t left, Pack<Floats, 4> v) JAXOPS_LAMBDA {
+          fetch(later, i);
+          Words word = Words{} - kHighBits;
+          JAXOPS_UNROLL
+          for (int byte = 0; byte < 4; ++byte) {
+            const Floats shifted = fma(v[byte], inverse, splat<Floats>(kByteRounder));
+            const Floats whole = shifted - kByteRounder, rest = fma(whole, -scale, v[byte]);
+            square[byte / 2] = fma(whole, whole, square[byte / 2]);
+            remainder[byte / 2] = fma(rest, rest, remainder[byte / 2]);
+            word += to_bits(shifted) << 8 * byte;
+          }
+          store(to + i, Vec<int32_t>(word ^ flip), left);
+        });
+    const Floats sums = two_sums(square[0] + square[1], remainder[0] + remainder[1]);
+    squares[r] = sums[0], remainders[r] = sums[kLanes<float> - 1];
+  }
+
+  const Floats norms = sqrt(load(squares)) * scales;
+  const Floats moved =
+      sqrt(load(remainders)) * 1.01f + (norms + float(to_unit_)) * slack_.distance + kLeastNorm;
+  for (int r = 0; r < count; ++r) {
+    const bool is_known = norms[r] + moved[r] < 1 / kLeastNorm;
+    summaries[r] = is_known ? Summary{scales[r], norms[r], moved[r]} : Summary{0, 0, INFINITY};
+  }
+}
+
+bool Rounder::describes(Buffer given, const int32_t* words, Summary summary) {
+  if (summary.moved == INFINITY) return true;
+  const Strided<float> row = in_float32({given, d_}, 1);
+  Floats square{}, remainder{};
+  for_each_word(row[0], unit_factors(row, 1)[0], [&](int64_t i, int64_t left, Pack<Floats, 4> v) {
+    const auto word = load(words + i, left);
+    for (int byte = 0; byte < 4; ++byte) {
+      const auto value =
+          lane_numbers<int32_t>() < int32_t(left) ? (word >> 8 * byte & 255) - 128 : 0;
+      const Floats whole = __builtin_convertvector(value, Floats),
+                   rest = v[byte] - whole * summary.scale;
+      square += whole * whole, remainder += rest * rest;
+    }
+  });
+  const float norm = std::sqrt(sum_of_lanes<float>(square)) * summary.scale;
+  return std::sqrt(sum_of_lanes<float>(remainder)) <= summary.moved &&
+         std::abs(norm - summary.norm) <= norm * slack_.square;
+}
+
+void find_centre(Matrix points, const uint8_t* present, int64_t m, int64_t d, bool to_unit,
+                 float* centre) {
+  std::vector<float> sample;
+  int count = 0;
+  for (int64_t s = 0; s < kCentreRows; ++s) {
+    const uint8_t* end = present + m * (s + 1) / kCentreRows;
+    const uint8_t* found = std::find(present + m * s / kCentreRows, end, 1);
+    if (found == end) continue;
+    sample.resize((count + 1) * d);
+    const Buffer row = points.row(found - present);
+    float* to = &sample[count * d];
+    to_unit ? make_unit(row, d, to) : read(row, d, to);
+    count += is_finite(sum_of_squares(to, d));
+  }
+  for (; count >= 3; count /= 3) {
+    const int64_t third = count / 3 * d;
+    for (int64_t k = 0; k < third; ++k) {
+      const float a = sample[k], b = sample[k + third], c = sample[k + 2 * third];
+      sample[k] = std::max(std::min(a, b), std::min(std::max(a, b), c));
+    }
+  }
+  count ? std::copy_n(sample.data(), d, centre) : std::fill_n(centre, d, 0);
+}
+
+Stage rounding_stage(int64_t sets, int64_t m, int64_t d, bool to_unit,
+                     std::function<RoundedSet(int64_t)> set_at) {
+  const int64_t share = round_up(ceil_div(kRoundingTaskFeatures, d), kLanes<float>);
+  const int64_t runs = ceil_div(m, share);
+  const auto run = [=](int64_t task) {
+    const int64_t first = task % runs * share;
+    const RoundedSet set = set_at(task / runs);
+    Rounder(d, set.centre, to_unit, kPointBytes)
+        .round(set.rows.from(first), std::min(share, m - first), 0, set.words + first * words_of(d),
+               set.summaries + first);
+  };
+  return {sets * runs, sets * m * (40 + 16.0 * d / kLanes<float>), run};
+}
+
+Job plan(const RoundingProblem& problem) {
+  const auto set_at = [=](int64_t set) {
+    return RoundedSet::of(Batch{}.moved(problem.batches, set), problem.points, problem.rounded);
+  };
+  return {rounding_stage(volume(problem.batches), problem.m, problem.d, problem.to_unit, set_at)};
+}
+
+}  // namespace jaxops::cpu

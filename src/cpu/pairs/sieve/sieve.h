@@ -1,0 +1,78 @@
+// The sieve proves most points too far from a query to be its neighbours, by products of bytes.
+//
+// What it cannot rule out is measured as usual, so it changes no bit of a result. This is the part
+// that all of a search's tasks share: whether to sift, and the rounded points.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "cpu/pairs/formulas/distances.h"
+#include "cpu/pairs/shares.h"
+#include "cpu/pairs/sieve/rounding.h"
+
+namespace jaxops::cpu {
+
+// Instructions, roughly. They decide whether the sieve pays, and when it gives up.
+struct SieveCosts {
+  double direct;    // For a pair, without the sieve.
+  double sifted;    // For a pair that is ruled out.
+  double hit;       // For one that is not, until it waits to be measured.
+  double measured;  // For measuring it.
+  double rounded;   // For a row.
+
+  SieveCosts(int64_t d, int64_t queries, int step_cost, bool fused);
+};
+
+class Sieve {
+ public:
+  // More queries spread the cost of reading a point, and fewer make more tasks.
+  static constexpr int kLeastGroupRows = 64;
+
+  // Null unless it serves the metric, and is likely to pay.
+  static std::shared_ptr<Sieve> of(const NeighbourProblem& problem, const Shares& shares,
+                                   const Distances<float>::Constants& constants);
+
+  // These must come first. The job must keep this object alive.
+  Job stages();
+
+  // Where they have no words, a task rounds those that it meets.
+  RoundedSet points_of(const Batch& batch) const;
+
+  // Tasks that have the same queries tell each other how far those reach. Null if there are none.
+  std::atomic<float>* shared_reaches(const Share& share) {
+    return reaches_.empty() ? nullptr : &reaches_[share.row];
+  }
+
+  // After a task in which the sieve was of no use at all, the next few do not try it.
+  void report_defeat() { spared_tasks_ = kSparedTasks; }
+  bool spares_task() { return spared_tasks_ > 0 && spared_tasks_-- > 0; }
+
+  const NeighbourProblem problem;
+  const Distances<float>::Constants constants;
+  const bool fused;
+  const SieveCosts costs;
+  bool of_products = false;
+  float square_factor = 0;  // A distance over the square of its reach, or 0 if it is the reach.
+
+ private:
+  static constexpr int kSparedTasks = 7;
+
+  Sieve(const NeighbourProblem& problem, const Shares& shares,
+        const Distances<float>::Constants& constants);
+  bool pays(const Shares& shares) const;
+  Stage check_of_index();
+
+  const Axes sets_;      // The batches that have points of their own. Others share them.
+  const double visits_;  // How many tasks meet a point.
+  // Without an index, by set.
+  std::shared_ptr<float[]> centres_;
+  std::shared_ptr<int32_t[]> words_;
+  std::shared_ptr<Summary[]> summaries_;
+  std::vector<std::atomic<float>> reaches_;
+  std::atomic<bool> is_stale_ = false;
+  std::atomic<int> spared_tasks_ = 0;
+};
+
+}  // namespace jaxops::cpu
