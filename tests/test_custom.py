@@ -125,6 +125,7 @@ TANGLE = """
       total += weights[i % 3] * sqrt(abs(x) + i) + floor(y) + tanh(x) + (x > i) + fma(x, y, 1);
       if (isinf(x) || (signbit(x) && int(x) % 2)) break;
       if (total) total /= copysign(max(total, 2), y) + round(x) * 0.01 + atan(x) * 0.1;
+      total += erf(y) * sin(y > 2 ? x * 1e15 : x);
     }
     return isnan(total) ? -1 : total;
 """
@@ -137,7 +138,7 @@ def test_vectors_give_the_bits_of_one_element_at_a_time(name, rng):
     x[::50], x[7::50], y[9::50] = np.nan, np.inf, -np.inf
     together, alone = (elementwise(["x", "y"], TANGLE, indexed=i) for i in (False, True))
     with using(name):
-        ours, expected = (jax.jvp(f, (x, y), (y, y)) for f in (together, alone))
+        ours, expected = (jax.device_get(jax.jvp(f, (x, y), (y, y))) for f in (together, alone))
     np.testing.assert_array_equal(ours, expected)
     assert len(np.unique(ours[0])) > 1000
 
@@ -146,43 +147,6 @@ def test_vectors_give_the_bits_of_one_element_at_a_time(name, rng):
         text = Program(define(["x", "y"], TANGLE, "", 1, indexed, "f"), 1, False).texts("cpu")[0]
         assert ("Vec<" in text) != indexed
         assert indexed or cpu_compiler.for_cpu(name).compile(text)
-
-
-EXPONENTIALS = ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sinh", "cosh", "tanh"]
-INVERSES = ["asin", "acos", "atan", "asinh", "acosh", "atanh"]
-
-
-@pytest.mark.parametrize("name", ["baseline", "avx2", "avx512"])
-@pytest.mark.arithmetic
-def test_the_cpus_own_functions_are_all_but_correctly_rounded(name, rng):
-    x = np.concatenate(
-        [
-            rng.integers(2**32, size=50_000, dtype="uint32").view("float32"),
-            np.float32(rng.uniform(-1, 1, 20_000) * [[2], [130]]).ravel(),
-            np.float32([0, -0.0, 1, -1, 8, 1000, np.inf, -np.inf, np.nan, 88.72283, 88.72284]),
-        ]
-    )
-    tiny = np.finfo("float32").tiny  # XLA flushes what is smaller.
-    for names in EXPONENTIALS[:5], EXPONENTIALS[5:], INVERSES:
-        source = f"return {{{', '.join(f'{f}(x)' for f in names)}}};"
-        with using(name):
-            results = jax.device_get(elementwise(["x"], source, outputs=len(names))(x))
-        for function, ours in zip(names, results, strict=True):
-            with np.errstate(all="ignore"):
-                exact = getattr(np, function)(np.float64(x))
-                rounded = np.float32(exact)
-                ulps = np.abs(ours - exact) / np.spacing(np.abs(rounded))
-            kept = ~((np.abs(x) < tiny) & (x != 0) | (np.abs(exact) < tiny) & (exact != 0))
-            special = kept & (~np.isfinite(rounded) | (rounded == 0))
-            assert ulps[kept & ~special].max() < 0.52, function
-            np.testing.assert_array_equal(ours[special], rounded[special])
-            assert (np.signbit(ours) == np.signbit(exact))[exact == 0].all()
-
-    a, b = np.float32(rng.normal(size=(2, 20_000)) * 10 ** rng.uniform(-3, 3, (2, 20_000)))
-    with using(name):
-        ours = jax.device_get(elementwise(["a", "b"], "return atan2(a, b);")(a, b))
-    exact = np.atan2(np.float64(a), np.float64(b))
-    assert (np.abs(ours - exact) / np.spacing(np.abs(np.float32(exact)))).max() < 0.52
 
 
 def test_a_preamble_has_helpers_of_any_style():

@@ -276,11 +276,13 @@ def test_clang(monkeypatch):
 @pytest.mark.skipif("avx2" not in native.INSTRUCTION_SETS, reason="it reads x86 assembly")
 @pytest.mark.parametrize("order", [0, 1])
 def test_a_source_without_loops_is_vectorised(order, tmp_path):
-    kernel = program("T s = pow(b / a, 6); return c * s * (s - 1);", ["a", "b", "c"], order)
+    kernel = program("T s = pow(b / a, 6); return c * s * erf(s - 1);", ["a", "b", "c"], order)
     cpu_compiler.for_cpu("avx2")._run(
         kernel.texts("cpu")[0], "-S", "-o", str(tmp_path / "k.s"), "-w"
     )
-    assert "vdivps" in (tmp_path / "k.s").read_text()
+    assembly = (tmp_path / "k.s").read_text()
+    assert "vdivps" in assembly
+    assert "erff" not in assembly
 
 
 def test_a_qualified_function_gets_a_hint():

@@ -1,4 +1,4 @@
-"""The maths functions of users' formulas (src/custom/elementary.h), against long double."""
+"""The functions of users' formulas and kernels (src/custom/elementary.h), against long double."""
 
 import ctypes
 import functools
@@ -10,7 +10,9 @@ from fractions import Fraction
 import mpmath as mp
 import numpy as np
 import pytest
+from conftest import using
 
+from jaxops15 import elementwise
 from jaxops15._core import native
 from jaxops15._jit import cpu_compiler
 from jaxops15._jit.nvrtc import Nvrtc
@@ -20,15 +22,18 @@ pytestmark = pytest.mark.arithmetic
 # The bound on each function's error, in ulp.
 ULPS = {
     **dict.fromkeys(["floor", "ceil", "trunc", "round_away", "round_even", "fmod"], 0),
-    **dict.fromkeys(["log", "log1p", "cbrt", "rsqrt", "acos", "atan"], 2),
+    **dict.fromkeys(["log2", "log10"], 1),
+    **dict.fromkeys(["log", "log1p", "cbrt", "rsqrt", "acos", "atan", "hypot", "gaussian"], 2),
     **dict.fromkeys(["exp", "exp2", "expm1", "pow", "sin", "cos", "asin", "atan2", "erf"], 3),
     **dict.fromkeys(["sinh", "cosh", "tanh", "asinh", "acosh", "atanh"], 3),
     **dict.fromkeys(["logistic", "tan", "erfc"], 4),
 }
-FROM_THE_LIBRARY = "exp exp2 expm1 sinh cosh tanh pow cbrt erf sin cos tan"  # For scalars.
-ARGUMENTS = {name: "x, y" if name in ("pow", "atan2", "fmod") else "x" for name in ULPS}
+CPU_ONLY = ["log2", "log10", "hypot"]
+ARGUMENTS = {name: "x, y" if name in ("pow", "atan2", "fmod", "hypot") else "x" for name in ULPS}
 EXACT = {name: f"__builtin_{name}l({arguments})" for name, arguments in ARGUMENTS.items()} | {
     "rsqrt": "1 / __builtin_sqrtl(x)",
+    # With its rounded square, exp(-x * x) would be half an ulp off.
+    "gaussian": "__builtin_expl(-x * x) * (x * x < 1e3 ? 1 - __builtin_fmal(x, x, -x * x) : 1)",
     "logistic": "1 / (1 + __builtin_expl(-x))",
     "round_away": "__builtin_roundl(x)",
     "round_even": "__builtin_rintl(x)",
@@ -36,6 +41,7 @@ EXACT = {name: f"__builtin_{name}l({arguments})" for name, arguments in ARGUMENT
 
 # Each entry point is f(x, y, results, count, flush).
 DRIVER = """
+#include "cpu/vector.h"
 #include "custom/elementary.h"
 using namespace jaxops;
 
@@ -71,7 +77,7 @@ def compiled(form):
     """The entry points for an instruction set's vectors, for "scalar", or for "exact"."""
     if form not in ("exact", "scalar", *native.INSTRUCTION_SETS):
         pytest.skip(f"this processor has no {form}")
-    text = "#define JAXOPS_KERNELS_ONLY\n" * (form in ("exact", "scalar")) + DRIVER
+    text = DRIVER
     keys = list(itertools.product(ULPS, TYPES))
     for name, dtype in keys:
         t = TYPES[dtype]
@@ -139,7 +145,7 @@ def arguments(name, dtype, count, rng):
     ):  # Exponents that take the result to anywhere in the range, some of them whole.
         wide = rng.uniform(-1.02, 1.02, len(x)) * log_most / np.log(np.abs(x))
         y = np.choose(rng.integers(3, size=len(x)), [y, wide, np.round(wide)]).astype(dtype)
-    if name == "atan2":
+    if name in ("atan2", "hypot"):
         y = np.where(rng.random(len(x)) < 0.5, y, x * rng.uniform(-4, 4, len(x))).astype(dtype)
     special = np.array([0, least, 0.5, 1, 2, 3, 1 / info.eps + 1, most, np.inf, np.nan], dtype)
     pairs = np.array(list(itertools.product([*special, *-special], repeat=2)))
@@ -170,22 +176,55 @@ def form(request):
     return request.param
 
 
-@pytest.mark.parametrize("dtype", TYPES)
-def test_errors_and_special_values(form, dtype, rng):
+def require_exact_values(dtype):
     if np.finfo(np.longdouble).nmant < np.finfo(dtype).nmant + 10:
         pytest.skip("long double is no wider than double here")
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_errors_and_special_values(form, dtype, rng):
+    require_exact_values(dtype)
     failures = []
     for name, bound in ULPS.items():
         x, y = arguments(name, dtype, 1000, rng)
         exact = evaluate("exact", name, x, y)
-        if form == "scalar" and name in FROM_THE_LIBRARY.split():
-            bound *= 16  # The C library's errors are not ours, but calling the wrong function is.
-        # A C library need not be right while subnormals flush.
-        for flush in [False] if form == "scalar" else [False, True]:
+        for flush in (False, True):
             errors = ulps(evaluate(form, name, x, y, flush), exact)
             if errors[worst := errors.argmax()] > bound:
                 failures += [f"{name}({x[worst]!r}, {y[worst]!r}), {flush=}: {errors[worst]} ulp"]
     assert not failures, "\n".join(failures)
+
+
+IN_KERNELS = [
+    n for n, bound in ULPS.items() if bound and n not in ("logistic", "rsqrt", "gaussian")
+]
+CASES = "".join(f"case {i}: return {n}({ARGUMENTS[n]});" for i, n in enumerate(IN_KERNELS))
+# The loop makes it run on vectors.
+any_function = elementwise(["x", "y", "which"], f"for (;;) switch (int(which)) {{{CASES}}}")
+
+
+@pytest.mark.parametrize("instruction_set", ["baseline", "avx2", "avx512"])
+def test_the_functions_of_a_users_kernel(instruction_set, wide_dtype, rng):
+    require_exact_values(wide_dtype)
+
+    def run(name, x, y):
+        with using(instruction_set):
+            operands = (np.asarray(a, wide_dtype) for a in (x, y, IN_KERNELS.index(name)))
+            return np.asarray(any_function(*operands))
+
+    for name in IN_KERNELS:
+        x, y = arguments(name, wide_dtype, 2000, rng)
+        x, y = (np.resize(a, 2**15) for a in (x, y))  # One shape, so that XLA compiles once.
+        errors = ulps(run(name, x, y), evaluate("exact", name, x, y))
+        bound = 0.52 if x.dtype == "float32" and name != "erf" else ULPS[name]
+        assert errors[worst := errors.argmax()] < bound, (name, x[worst], y[worst])
+
+    base, power = np.array([(b, p) for b in range(2, 200) for p in range(24) if b**p < 2**24]).T
+    np.testing.assert_array_equal(run("pow", base, power), base**power)
+    np.testing.assert_array_equal(run("cbrt", base**3, power), base)
+    np.testing.assert_array_equal(run("hypot", 3 * base, 4 * base), 5 * base)
+    np.testing.assert_array_equal(run("log2", 2**power, power), power)
+    np.testing.assert_array_equal(run("log10", 10 ** (power % 11), power), power % 11)
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -214,7 +253,8 @@ def test_round_results_are_exact(form, dtype):
     sys.platform != "linux" and not importlib.util.find_spec("cuda"), reason="NVRTC needs Linux"
 )
 def test_nvrtc_compiles_every_function():
-    calls = " + ".join(f"jaxops::math::{name}({ARGUMENTS[name]})" for name in ULPS)
+    names = [name for name in ULPS if name not in CPU_ONLY]
+    calls = " + ".join(f"jaxops::math::{name}({ARGUMENTS[name]})" for name in names)
     text = '#define JAXOPS_KERNELS_ONLY\n#include "custom/elementary.h"\n' + "".join(
         f'extern "C" __global__ void all_{t}({t} x, {t} y, {t}* to) {{ *to = {calls}; }}\n'
         for t in TYPES.values()

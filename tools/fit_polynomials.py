@@ -46,6 +46,28 @@ def erfc_tail(x: mp.mpf) -> mp.mpf:
     return ((1 + 2 * a) * mp.exp(a * a) * mp.erfc(a) - 1) / u
 
 
+def emit_erf_root_tail(name: str, terms: int) -> None:
+    """For float32 alone. Only the error that reaches erf counts, so this is a weighted minimax fit,
+    by Lawson's iteration. Each coefficient is rounded before the higher ones are fitted again."""
+    nodes = [2 - 2 * mp.cospi((i + 0.5) / 400) for i in range(400)]
+    x, root, erf = np.array([(a, mp.root(mp.erfc(a), 4), mp.erf(a)) for a in nodes], float).T
+    weights = x * root**3 / erf * np.where(x > 3.9, 4, 1)  # At the end it must round to 1.
+    rest, columns = weights * (4 * (1 - root) / x - 1), weights * x ** np.arange(terms)[:, None]
+    fit: list[np.float32] = []
+    for i in range(terms):
+        emphasis = np.ones_like(x)
+        for _ in range(200):
+            scale = np.sqrt(emphasis / emphasis.sum())
+            higher = np.linalg.lstsq((columns[i:] * scale).T, rest * scale)[0]
+            emphasis = scale**2 * abs(rest - higher @ columns[i:])
+        fit.append(np.float32(higher[0]))
+        rest = rest - float(fit[i]) * columns[i]
+    print("// 4 (1 - erfc(x)^(1/4)) / x - 1, for x from 0 to 4, in float32.")
+    print(f"template <class V>\nJAXOPS_INLINE V {name}(V x) {{")
+    print(f"// The erf that follows from it is within a relative {abs(rest).max():.1e}.")
+    print(f"return horner(x, {', '.join(f'{c!s}f' for c in fit)});\n}}\n")
+
+
 def emit_parts(name: str, about: str, value: mp.mpf, count: int, short: bool = False) -> None:
     """A constant as a sum. Short parts, but for the last, take half a mantissa each."""
 
@@ -83,11 +105,11 @@ def emit(
 
     print(f"// {formula}, for x from {ends[0]} to {ends[1]}.")
     double = body(terms[-1], np.float64, "")
+    print(f"template <class V>\nJAXOPS_INLINE V {name}(V x) {{")
     if len(terms) == 1:
-        print(f"JAXOPS_INLINE double {name}(double x) {{\n{double}\n}}\n")
+        print(f"static_assert(sizeof(ScalarOf<V>) == 8);\n{double}\n}}\n")
     else:
         single = body(terms[0], np.float32, "f")
-        print(f"template <class V>\nJAXOPS_INLINE V {name}(V x) {{")
         print(
             f"if constexpr (sizeof(ScalarOf<V>) == 4) {{\n{single}\n}} else {{\n{double}\n}}\n}}\n"
         )
@@ -114,11 +136,14 @@ def main() -> None:
         tail = f"({name}(s) / s - 1) / x with x = s^2"
         emit(f"{name}_tail", tail, of_square(getattr(mp, name)), ("0", end), *terms)
     tail = "erf(s) / s - 1 with x = s^2"
-    emit("erf_tail", tail, lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, ("0", "1"), 7, 12)
+    emit("erf_tail", tail, lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, ("0", "1"), 12)
+    emit_erf_root_tail("erf_root_tail", 10)
     tail = "((1 + 2 a) exp(a^2) erfc(a) - 1) / u with u = a / (a + 3) = (x + 1) / 2"
     emit("erfc_tail", tail, erfc_tail, ("-1", "0.8"), 11, 24)
 
     emit_parts("Log2EParts", "log2(e), as a sum.", 1 / mp.ln2, 2)
+    emit_parts("Ln2Parts", "log(2), as a sum.", +mp.ln2, 2)
+    emit_parts("Log10Of2Parts", "log10(2), as a sum.", mp.log10(2), 2)
     emit_parts("ThirdParts", "1 / 3, as a sum.", mp.mpf(1) / 3, 2)
     emit_parts("HalfPiParts", "pi / 2, as a sum.", mp.pi / 2, 3)
     about = "The same, where all parts but the last have exact multiples up to 2^12 or 2^26."

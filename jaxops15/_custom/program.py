@@ -13,6 +13,9 @@ _LOOP = re.compile(r"\b(for|while|goto)\b")
 _LIBRARY_CALL = re.compile(
     r"\b(exp\w*|log\w*|pow|a?(sin|cos|tan)[h2]?|cbrt|hypot|erfc?|[lt]gamma|fmod|remainder)\s*\("
 )
+_ANGLE = re.compile(r"\b(sin|cos|tan)\s*\(")
+# The functions take no vectors, and lanes part ways for each integer that they convert to.
+_NOT_FOR_VECTORS = re.compile(r"\b([lt]gamma|fmod|remainder|u?int(\d+_t)?|long|unsigned)\b")
 # Instructions per element. Too many cut the work finer than it needs; too few leave threads idle.
 _LOOP_INSTRUCTIONS, _CALL_INSTRUCTIONS = 200, 30
 
@@ -165,8 +168,10 @@ class Program:
         return bool(_LOOP.search(self._code))
 
     def _suits_vectors(self) -> bool:
-        """Without loops the compiler vectorises by itself, and takes both sides of a branch."""
-        return self._loops and not self.definition.indexed
+        """The compiler vectorises by itself, and takes both sides of a branch, unless there is a
+        loop or a call. A sine has a call, for huge angles."""
+        angles = bool(_ANGLE.search(self._code)) and not _NOT_FOR_VECTORS.search(self._code)
+        return (self._loops or angles) and not self.definition.indexed
 
     def _text(self, platform: str, scalar: str, number: str) -> str:
         d = self.definition

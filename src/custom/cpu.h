@@ -5,7 +5,8 @@
 #include "custom/functor.h"
 #include "custom/speculation.h"
 
-#define JAXOPS_BODY inline
+// Clang inlines a long function only if it is static, and otherwise cannot vectorise the loop.
+#define JAXOPS_BODY static inline
 
 #define JAXOPS_EXPORT(Op, Scalar)                                        \
   extern "C" __attribute__((visibility("default"))) void jaxops15_entry( \
@@ -38,6 +39,7 @@ template <class Op, class S, class... Results>
   using V = Vec<S>;
   decltype(V{} == V{}) lane_bits;
   for (int l = 0; l < kLanes<S>; ++l) lane_bits[l] = 1 << l;
+  Pack<V, Op::kArity> operands{};
 
   for (int i = 0; i < count; i += kLanes<S>) {
     const int lanes = count - i < kLanes<S> ? count - i : kLanes<S>;
@@ -45,7 +47,6 @@ template <class Op, class S, class... Results>
       lanes == kLanes<S> ? __builtin_memcpy(to, from, sizeof(V))
                          : __builtin_memcpy(to, from, lanes * sizeof(S));
     };
-    Pack<V, Op::kArity> operands{};
     JAXOPS_UNROLL
     for (int a = 0; a < Op::kArity; ++a) copy(&operands[a], inputs[a] + i);
 

@@ -1,13 +1,12 @@
 // The maths functions of a user's source, for built-in numbers, reals and duals, with their slopes.
-// Values come from the platform's own library, unless exponentials.h or inverses.h has an overload.
+// Values come from the platform's own library, unless cpu_functions.h has an overload.
 #pragma once
 
 #include "custom/dual.h"
 #include "ops/math/exponential.h"
 
 #ifndef JAXOPS_KERNELS_ONLY
-#include "custom/exponentials.h"
-#include "custom/inverses.h"
+#include "custom/cpu_functions.h"
 #endif
 
 // <cmath> would double the time to compile a kernel.
@@ -67,6 +66,13 @@ JAXOPS_INLINE Real<V> each_lane(Function function, Real<V> first, Rest... rest) 
   }
   return first;
 }
+
+// Whether cpu_functions.h stands in for the library.
+#ifdef JAXOPS_KERNELS_ONLY
+inline constexpr bool kOwn = false;
+#else
+inline constexpr bool kOwn = true;
+#endif
 
 }  // namespace internal
 
@@ -173,18 +179,18 @@ JAXOPS_INLINE Dual<N> one_minus_square(Dual<N> x) {
 }
 }  // namespace internal
 
-JAXOPS_BINARY(hypot, false, times(da, share(a, b, y)) + times(db, share(b, a, y)))
-JAXOPS_UNARY(cbrt, false, over(t, 3 * y * y))
+JAXOPS_BINARY(hypot, internal::kOwn, times(da, share(a, b, y)) + times(db, share(b, a, y)))
+JAXOPS_UNARY(cbrt, internal::kOwn, over(t, 3 * y * y))
 
-JAXOPS_UNARY(exp, internal::kIsFloat<V>, times(t, y))
-JAXOPS_UNARY(exp2, internal::kIsFloat<V>, times(t, y * kLn2))
-JAXOPS_UNARY(expm1, internal::kIsFloat<V>, times(t, exp(x)))
-JAXOPS_UNARY(log, internal::kIsFloat<V>, over(t, x))
-JAXOPS_UNARY(log2, internal::kIsFloat<V>, over(t / kLn2, x))
-JAXOPS_UNARY(log10, internal::kIsFloat<V>, over(t / kLn10, x))
-JAXOPS_UNARY(log1p, internal::kIsFloat<V>, over(t, 1 + x))
+JAXOPS_UNARY(exp, internal::kOwn, times(t, y))
+JAXOPS_UNARY(exp2, internal::kOwn, times(t, y * kLn2))
+JAXOPS_UNARY(expm1, internal::kOwn, times(t, exp(x)))
+JAXOPS_UNARY(log, internal::kOwn, over(t, x))
+JAXOPS_UNARY(log2, internal::kOwn, over(t / kLn2, x))
+JAXOPS_UNARY(log10, internal::kOwn, over(t / kLn10, x))
+JAXOPS_UNARY(log1p, internal::kOwn, over(t, 1 + x))
 // The inner products make x^0 flat at x = 0, and 0^b flat in b.
-JAXOPS_BINARY(pow, false,
+JAXOPS_BINARY(pow, internal::kOwn,
               (is_zero(da) ? N(0) : times(da, times(b, pow(a, b - 1)))) +
                   (is_zero(db) ? N(0) : times(db, times(y, log(a)))))
 // clang-format on
@@ -212,21 +218,21 @@ JAXOPS_INLINE Dual<N> pow(Dual<N> a, U power) {
 }
 
 // clang-format off
-JAXOPS_UNARY(sin, false, times(t, cos(x)))
-JAXOPS_UNARY(cos, false, times(t, -sin(x)))
-JAXOPS_UNARY(tan, false, times(t, 1 + y * y))
-JAXOPS_UNARY(asin, internal::kIsFloat<V>, over(t, sqrt(one_minus_square(x))))
-JAXOPS_UNARY(acos, internal::kIsFloat<V>, over(-t, sqrt(one_minus_square(x))))
-JAXOPS_UNARY(atan, internal::kIsFloat<V>, over(t, 1 + x * x))
-JAXOPS_BINARY(atan2, internal::kIsFloat<V>, turn(a, b, da, db))
+JAXOPS_UNARY(sin, internal::kOwn, times(t, cos(x)))
+JAXOPS_UNARY(cos, internal::kOwn, times(t, -sin(x)))
+JAXOPS_UNARY(tan, internal::kOwn, times(t, 1 + y * y))
+JAXOPS_UNARY(asin, internal::kOwn, over(t, sqrt(one_minus_square(x))))
+JAXOPS_UNARY(acos, internal::kOwn, over(-t, sqrt(one_minus_square(x))))
+JAXOPS_UNARY(atan, internal::kOwn, over(t, 1 + x * x))
+JAXOPS_BINARY(atan2, internal::kOwn, turn(a, b, da, db))
 
-JAXOPS_UNARY(sinh, internal::kIsFloat<V>, times(t, cosh(x)))
-JAXOPS_UNARY(cosh, internal::kIsFloat<V>, times(t, sinh(x)))
+JAXOPS_UNARY(sinh, internal::kOwn, times(t, cosh(x)))
+JAXOPS_UNARY(cosh, internal::kOwn, times(t, sinh(x)))
 // 1 - y^2 would cancel in the tails.
-JAXOPS_UNARY(tanh, internal::kIsFloat<V>, over(over(t, cosh(x)), cosh(x)))
-JAXOPS_UNARY(asinh, internal::kIsFloat<V>, over(t, hypot(x, 1)))
-JAXOPS_UNARY(acosh, internal::kIsFloat<V>, over(t, sqrt(x - 1) * sqrt(x + 1)))
-JAXOPS_UNARY(atanh, internal::kIsFloat<V>, over(t, one_minus_square(x)))
+JAXOPS_UNARY(tanh, internal::kOwn, over(over(t, cosh(x)), cosh(x)))
+JAXOPS_UNARY(asinh, internal::kOwn, over(t, hypot(x, 1)))
+JAXOPS_UNARY(acosh, internal::kOwn, over(t, sqrt(x - 1) * sqrt(x + 1)))
+JAXOPS_UNARY(atanh, internal::kOwn, over(t, one_minus_square(x)))
 
 JAXOPS_BINARY(fmod, false, da - times(db, round((a - y) / b)))
 JAXOPS_BINARY(remainder, false, da - times(db, round((a - y) / b)))
@@ -259,10 +265,16 @@ JAXOPS_INLINE Dual<Real<V>> digamma(Dual<Real<V>> x) {
   return {digamma(x.value), times(x.tangent, Real<V>(polygamma(true, x.raw())))};
 }
 
+// exp(-x^2).
+template <Number N>
+JAXOPS_INLINE N gaussian(N x) {
+  return exp(-x * x);
+}
+
 }  // namespace internal
 
-JAXOPS_UNARY(erf, false, times(t, kTwoOverRootPi * exp(-x * x)))
-JAXOPS_UNARY(erfc, false, times(t, -kTwoOverRootPi * exp(-x * x)))
+JAXOPS_UNARY(erf, internal::kOwn, times(t, kTwoOverRootPi * gaussian(x)))
+JAXOPS_UNARY(erfc, internal::kOwn, times(t, -kTwoOverRootPi * gaussian(x)))
 JAXOPS_UNARY(lgamma, false, times(t, digamma(x)))
 JAXOPS_UNARY(tgamma, false, times(t, y * digamma(x)))
 // clang-format on

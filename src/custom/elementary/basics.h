@@ -7,8 +7,14 @@ namespace jaxops::math {
 
 template <class V>
 concept Vector = sizeof(V) > sizeof(ScalarOf<V>);
+// A function with this constraint gives way to CUDA's, which library.h names.
 template <class V>
-concept Scalar = sizeof(V) == sizeof(ScalarOf<V>);
+concept OnCpu =
+#ifdef __CUDACC__
+    false;
+#else
+    true;
+#endif
 
 namespace internal {
 
@@ -20,7 +26,7 @@ inline constexpr bool kFuses =
 #elif defined(__aarch64__)
     Vector<V>;
 #else
-    false;
+      false;
 #endif
 
 // c + a b, where b is a constant.

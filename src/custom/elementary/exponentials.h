@@ -1,7 +1,7 @@
 // Exponentials and hyperbolic functions, from the parts in exponential.h.
 #pragma once
 
-#include "custom/elementary/scalars.h"
+#include "custom/elementary/library.h"
 #include "ops/math/exponential.h"
 
 namespace jaxops::math {
@@ -61,7 +61,7 @@ JAXOPS_INLINE V unless_tiny(V x, V y) {
 
 }  // namespace internal
 
-template <Vector V>
+template <OnCpu V>
 JAXOPS_INLINE V exp(V x) {
   using namespace internal;
   using T = ScalarOf<V>;
@@ -75,12 +75,12 @@ JAXOPS_INLINE V exp(V x) {
   }
 }
 
-template <Vector V>
+template <OnCpu V>
 JAXOPS_INLINE V exp2(V x) {
   return internal::exp2_of_sum(x, -V{});
 }
 
-template <Vector V>
+template <OnCpu V>
 JAXOPS_INLINE V expm1(V x) {
   using namespace internal;
   return unless_tiny(x, 4 * quarter_expm1(max(splat<V>(-kSaturated<V>), x)));
@@ -93,21 +93,21 @@ JAXOPS_INLINE V logistic(V x) {
 }
 
 // (e + e / (e + 1)) / 2, for e = expm1(|x|).
-template <Vector V>
+template <OnCpu V>
 JAXOPS_INLINE V sinh(V x) {
   using namespace internal;
   const V q = quarter_expm1(abs(x));
   return unless_tiny(x, times_sign(add_multiple(q + q, q / (q + ScalarOf<V>(0.25)), 0.5), x));
 }
 
-template <Vector V>
+template <OnCpu V>
 JAXOPS_INLINE V cosh(V x) {
   const V half = internal::add_multiple(splat<V>(0.5), internal::quarter_expm1(abs(x)), 2);
   return half + ScalarOf<V>(0.25) / half;
 }
 
 // e / (e + 2), for e = expm1(2 |x|).
-template <Vector V>
+template <OnCpu V>
 JAXOPS_INLINE V tanh(V x) {
   using namespace internal;
   const auto [k, excess] = centred_exp(min(splat<V>(kSaturated<V>), 2 * abs(x)));

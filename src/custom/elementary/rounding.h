@@ -1,19 +1,19 @@
 // Rounding to whole numbers, and remainders. All are exact.
 #pragma once
 
-#include "custom/elementary/scalars.h"
+#include "custom/elementary/library.h"
 
 namespace jaxops::math {
 
 // From 1 / epsilon on, every number is whole.
-template <Vector V>
+template <class V>
 JAXOPS_INLINE V round_even(V x) {
   constexpr ScalarOf<V> kWhole = 1 / FormatOf<V>::kEpsilon;
   const V a = abs(x);
   return times_sign(a < kWhole ? a + kWhole - kWhole : a, x);
 }
 
-template <Vector V>
+template <class V>
 JAXOPS_INLINE V floor(V x) {
   if constexpr (requires { Lanes<V>::floor(x); }) {
     return Lanes<V>::floor(x);
@@ -23,18 +23,18 @@ JAXOPS_INLINE V floor(V x) {
   }
 }
 
-template <Vector V>
+template <class V>
 JAXOPS_INLINE V ceil(V x) {
   return -floor(-x);
 }
 
-template <Vector V>
+template <class V>
 JAXOPS_INLINE V trunc(V x) {
   return times_sign(floor(abs(x)), x);
 }
 
 // Adding a full half would take the number just below 1/2 to 1.
-template <Vector V>
+template <class V>
 JAXOPS_INLINE V round_away(V x) {
   constexpr ScalarOf<V> kBelowHalf = 0.5 - FormatOf<V>::kEpsilon / 4;
   return times_sign(floor(abs(x) + kBelowHalf), x);

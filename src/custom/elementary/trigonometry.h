@@ -1,8 +1,8 @@
-// Trigonometric functions of vectors.
+// Trigonometric functions, for any lane type of the CPU.
 #pragma once
 
 #include "cpu/vector_types.h"
-#include "custom/elementary/scalars.h"
+#include "custom/elementary/basics.h"
 #include "ops/math/exponential.h"
 
 namespace jaxops::math {
@@ -47,6 +47,23 @@ JAXOPS_INLINE Quadrant<V> quadrant(V x) {
   return {to_bits(shifted), r, fma(sin_tail(z), z * r, r), fma(cos_tail(z), z, splat<V>(1))};
 }
 
+// These three are for angles up to kLargestAngle.
+template <class V>
+JAXOPS_INLINE V near_sin(V x) {
+  const auto q = quadrant(x);
+  return times_sign(q.signed_by(q.by_parity(q.sine, q.cosine), q.k), x);
+}
+template <class V>
+JAXOPS_INLINE V near_cos(V x) {
+  const auto q = quadrant(x);
+  return q.signed_by(q.by_parity(q.cosine, q.sine), q.k + 1);
+}
+template <class V>
+JAXOPS_INLINE V near_tan(V x) {
+  const auto q = quadrant(x);
+  return times_sign(q.by_parity(q.sine, -q.cosine) / q.by_parity(q.cosine, q.sine), x);
+}
+
 template <class V, class Function>
 [[gnu::noinline, gnu::cold, gnu::const]] V redo_large_angles(V x, V y, Function function) {
   for (unsigned l = 0; l < sizeof x / sizeof x[0]; ++l) {
@@ -60,33 +77,31 @@ template <class V, class Function>
 // ulp.
 template <class V, class Function>
 JAXOPS_INLINE V with_large_angles(V x, V y, Function function) {
-  return cpu::bits_of(abs(x) > kLargestAngle<V>) ? redo_large_angles(x, y, function) : y;
+  if constexpr (Vector<V>) {
+    return cpu::bits_of(abs(x) > kLargestAngle<V>) ? redo_large_angles(x, y, function) : y;
+  } else {
+    return abs(x) > kLargestAngle<V> ? V(function(x)) : y;
+  }
 }
 
 }  // namespace internal
 
-template <Vector V>
+template <class V>
 JAXOPS_INLINE V sin(V x) {
-  const auto q = internal::quadrant(x);
-  const V y = times_sign(q.signed_by(q.by_parity(q.sine, q.cosine), q.k), x);
-  return internal::with_large_angles(
-      x, y, [](auto a) { return sizeof a == 4 ? __builtin_sin(a) : __builtin_sinl(a); });
+  const auto far = [](auto a) { return sizeof a == 4 ? __builtin_sin(a) : __builtin_sinl(a); };
+  return internal::with_large_angles(x, internal::near_sin(x), far);
 }
 
-template <Vector V>
+template <class V>
 JAXOPS_INLINE V cos(V x) {
-  const auto q = internal::quadrant(x);
-  const V y = q.signed_by(q.by_parity(q.cosine, q.sine), q.k + 1);
-  return internal::with_large_angles(
-      x, y, [](auto a) { return sizeof a == 4 ? __builtin_cos(a) : __builtin_cosl(a); });
+  const auto far = [](auto a) { return sizeof a == 4 ? __builtin_cos(a) : __builtin_cosl(a); };
+  return internal::with_large_angles(x, internal::near_cos(x), far);
 }
 
-template <Vector V>
+template <class V>
 JAXOPS_INLINE V tan(V x) {
-  const auto q = internal::quadrant(x);
-  const V y = times_sign(q.by_parity(q.sine, -q.cosine) / q.by_parity(q.cosine, q.sine), x);
-  return internal::with_large_angles(
-      x, y, [](auto a) { return sizeof a == 4 ? __builtin_tan(a) : __builtin_tanl(a); });
+  const auto far = [](auto a) { return sizeof a == 4 ? __builtin_tan(a) : __builtin_tanl(a); };
+  return internal::with_large_angles(x, internal::near_tan(x), far);
 }
 
 }  // namespace jaxops::math

@@ -61,7 +61,9 @@ JAXOPS_INLINE V exp2_tail(V x) {
 }
 
 // (2^x - 1) / x, for x from -0.5 to 0.5.
-JAXOPS_INLINE double centred_exp2_tail(double x) {
+template <class V>
+JAXOPS_INLINE V centred_exp2_tail(V x) {
+  static_assert(sizeof(ScalarOf<V>) == 8);
   // Within 1.7e-10.
   return horner(x, 0.6931471805599453, 0.24022650922288757, 0.055504108839096185,
                 0.009618056678524637, 0.001333350238616277, 0.0001546144469856913,
@@ -160,17 +162,20 @@ JAXOPS_INLINE V atan_tail(V x) {
 // erf(s) / s - 1 with x = s^2, for x from 0 to 1.
 template <class V>
 JAXOPS_INLINE V erf_tail(V x) {
-  if constexpr (sizeof(ScalarOf<V>) == 4) {
-    // Within 1.2e-09.
-    return horner(x, 0.12837917f, -0.37612626f, 0.11283594f, -0.026854211f, 0.0051890872f,
-                  -0.00080168643f, 7.875875e-05f);
-  } else {
-    // Within 7.4e-18.
-    return horner(x, 0.12837916709551256, -0.37612638903183543, 0.11283791670945006,
-                  -0.02686617064323777, 0.0052239776071164225, -0.0008548325975389692,
-                  0.00012055294904839707, -1.492473690741966e-05, 1.6447424703317362e-06,
-                  -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10);
-  }
+  static_assert(sizeof(ScalarOf<V>) == 8);
+  // Within 7.4e-18.
+  return horner(x, 0.12837916709551256, -0.37612638903183543, 0.11283791670945006,
+                -0.02686617064323777, 0.0052239776071164225, -0.0008548325975389692,
+                0.00012055294904839707, -1.492473690741966e-05, 1.6447424703317362e-06,
+                -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10);
+}
+
+// 4 (1 - erfc(x)^(1/4)) / x - 1, for x from 0 to 4, in float32.
+template <class V>
+JAXOPS_INLINE V erf_root_tail(V x) {
+  // The erf that follows from it is within a relative 2.1e-08.
+  return horner(x, 0.12837915f, 0.47746643f, -0.061869487f, -0.07441239f, 0.0046926118f,
+                0.007986194f, -0.0009543423f, -0.0004948312f, 0.00013918502f, -1.0614482e-05f);
 }
 
 // ((1 + 2 a) exp(a^2) erfc(a) - 1) / u with u = a / (a + 3) = (x + 1) / 2, for x from -1 to 0.8.
@@ -198,6 +203,20 @@ template <class T>
 struct Log2EParts {
   static constexpr T k0 = sizeof(T) == 4 ? 0x1.715476p+0 : 0x1.71547652b82fep+0;
   static constexpr T k1 = sizeof(T) == 4 ? 0x1.4ae0cp-26 : 0x1.777d0ffda0d24p-56;
+};
+
+// log(2), as a sum.
+template <class T>
+struct Ln2Parts {
+  static constexpr T k0 = sizeof(T) == 4 ? 0x1.62e43p-1 : 0x1.62e42fefa39efp-1;
+  static constexpr T k1 = sizeof(T) == 4 ? -0x1.05c61p-29 : 0x1.abc9e3b39803fp-56;
+};
+
+// log10(2), as a sum.
+template <class T>
+struct Log10Of2Parts {
+  static constexpr T k0 = sizeof(T) == 4 ? 0x1.344136p-2 : 0x1.34413509f79ffp-2;
+  static constexpr T k1 = sizeof(T) == 4 ? -0x1.ec10cp-27 : -0x1.9dc1da994fd21p-59;
 };
 
 // 1 / 3, as a sum.
