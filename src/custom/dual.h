@@ -4,6 +4,7 @@
 // differentiated adds nothing to a derivative, even where its own slope is infinite or NaN.
 #pragma once
 
+#include "common/lanes.h"
 #include "custom/real.h"
 
 namespace jaxops::custom {
@@ -27,6 +28,16 @@ template <class N>
 JAXOPS_INLINE constexpr N unless_zero(N t, N result) {
   return choose(t.raw() == 0, N(0), result);
 }
+
+#ifndef __CUDACC__
+// By a mask. GCC would merge the choices along a chain of tangents into several times the work.
+template <class V>
+  requires(Real<V>::kLanes == 1)
+JAXOPS_INLINE constexpr Real<V> unless_zero(Real<V> t, Real<V> result) {
+  using Bits = typename Format<V>::Bits;
+  return __builtin_bit_cast(V, __builtin_bit_cast(Bits, result.lanes) & -Bits{t.lanes != 0});
+}
+#endif
 
 // t s and t / s for a tangent t. In a dual of duals, the slope's own tangent counts as one too.
 template <class V>
