@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import special
 
 import jaxops15
 from benchmarks.case import OURS, Case, Contender, Limit, worst
@@ -28,6 +29,9 @@ _escape = jaxops15.elementwise(
 )
 _muladd = jaxops15.elementwise(["a", "b", "c"], "return a + b * c;", name="muladd")
 _soft = jaxops15.elementwise(["x"], "return x > 30 ? x : log1p(exp(x));", name="soft")
+_gelu_by_erf = jaxops15.elementwise(
+    ["x"], "return 0.5 * x * (1 + erf(x * 0.7071067811865476));", name="gelu"
+)
 
 
 def _plain_escape(cx: Array, cy: Array) -> Array:
@@ -116,6 +120,34 @@ def _lennard_jones() -> Case:
     )
 
 
+def _gelu(power: int, with_gradient: bool) -> Case:
+    def inputs() -> list[np.ndarray]:
+        return list(np.random.default_rng(0).standard_normal((1 + with_gradient, 2**power), "f"))
+
+    def error(x: np.ndarray, g: Any = None) -> Callable[[Any], float]:
+        """Relative to the factor outside 1 + erf, since that sum cancels for a negative x."""
+        wide = x.astype(np.float64)
+        share = special.ndtr(wide)
+        if not with_gradient:
+            return lambda value: worst(value, wide * share, np.abs(wide))
+        slope = share + wide * np.exp(-(wide**2) / 2) / np.sqrt(2 * np.pi)
+        return lambda both: worst(both[1], g * slope, np.abs(g))
+
+    def contender(f: Callable[..., Any]) -> Contender:
+        def both(x: Array, g: Array) -> tuple[Array, Array]:
+            value, pullback = jax.vjp(f, x)
+            return value, *pullback(g)
+
+        return Contender("jax", jax.jit(both if with_gradient else f))
+
+    contenders = {
+        OURS: contender(_gelu_by_erf),
+        "JAX": contender(lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))),
+    }
+    label = "GELU by erf" + ", value and gradient" * with_gradient
+    return Case(f"own kernel: {label} 2^{power}", inputs, contenders, error, target=0.9)
+
+
 def cases(gpu: bool) -> Iterator[Case]:
     yield _mandelbrot("an image", False, 5)
     yield _mandelbrot("shuffled", True, None)
@@ -124,4 +156,6 @@ def cases(gpu: bool) -> Iterator[Case]:
         yield _formula("a + b * c", power, 3, products, lambda a, b, c: a + b * c, 1 / 1.2)
     softs = {OURS: _soft, "JAX": jax.nn.softplus}
     yield _formula("softplus", 26 if gpu else 20, 1, softs, lambda x: np.logaddexp(0, x))
+    for with_gradient in (False, True):
+        yield _gelu(26 if gpu else 22, with_gradient)
     yield _lennard_jones()
