@@ -1,5 +1,6 @@
 // knn: the k smallest distances, among all points or those that the sieve leaves.
 #include "cpu/pairs/formulas/distance_chunks.h"
+#include "cpu/pairs/nearest_of_few.h"
 #include "cpu/pairs/reduce.h"
 #include "cpu/pairs/reducers/smallest.h"
 #include "cpu/pairs/sieve/sifter.h"
@@ -152,10 +153,12 @@ Job plan_search(const NeighbourProblem& problem) {
   few ? constants.suit(queries, points, d)
       : constants.suit(std::min(points, d > kDepth ? kBlockRows : points), queries, d);
 
+  const Shortcut shortcut =
+      constants.tiled && shares.parts == 1 ? nearest_of_few(problem) : nullptr;
   [[maybe_unused]] std::shared_ptr<Sieve> sieve;
   if constexpr (sizeof(T) == 4) {
     const Shares wider = shared_out(Sieve::kLeastGroupRows);
-    if ((sieve = Sieve::of(problem, wider, constants))) shares = wider;
+    if (!shortcut && (sieve = Sieve::of(problem, wider, constants))) shares = wider;
   }
   const auto search = std::make_shared<const Sweep<T>>(Sweep<T>{problem, shares, constants});
 
@@ -180,8 +183,14 @@ Job plan_search(const NeighbourProblem& problem) {
         [k, m](const Share& share) { return Smallest<T>(share.count, k, m); },
         [search](const Share& share, Smallest<T>& nearest) { search->store(share, nearest); });
   };
-  return few ? by(std::type_identity<AlongPoints<T>>{}, AlongPoints<T>::kStride)
-             : by(std::type_identity<AcrossQueries<T>>{}, shares.chunk_rows);
+  Job job = few ? by(std::type_identity<AlongPoints<T>>{}, AlongPoints<T>::kStride)
+                : by(std::type_identity<AcrossQueries<T>>{}, shares.chunk_rows);
+  if (shortcut) {
+    job.back().run = [=, general = job.back().run](int64_t task) {
+      if (!shortcut(search->shares[task])) general(task);
+    };
+  }
+  return job;
 }
 
 }  // namespace

@@ -4,6 +4,12 @@
 #include <cpuid.h>
 #endif
 
+#if defined(__AVX512F__)
+#define JAXOPS_VNNI ""
+#elif defined(__AVX2__)
+#define JAXOPS_VNNI "%{vex%} "
+#endif
+
 namespace jaxops::cpu {
 namespace {
 
@@ -22,8 +28,23 @@ bool has_vnni() {
 #endif
 }
 
-// Two ways to add up products of unsigned bytes with signed ones. Each has sums that take in a run
-// of words, and are then `widened`.
+// Each lane holds two 16-bit integers. This gives the sum of their products.
+JAXOPS_INLINE Ints paired_products(Ints a, Ints b) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__x86_64__)
+  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  const auto low = [](Ints v) { return Ints(Vec<uint32_t>(v) << 16) >> 16; };
+  return (a >> 16) * (b >> 16) + low(a) * low(b);
+#endif
+}
+
+// The ways to add up products. Each has sums that take in a run of words, and are then `widened`.
+// Bytes are unsigned in a point, and signed in a query.
+template <bool kOfShorts>
 struct Fused {
   using Sums = Ints;
   static constexpr bool kWraps = false;
@@ -31,12 +52,24 @@ struct Fused {
   // In assembly, since the library must also run where the instruction is missing.
   static JAXOPS_INLINE Sums add(Sums sums, [[maybe_unused]] Ints point,
                                 [[maybe_unused]] Ints queries) {
-#if defined(__AVX512F__)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(point), "v"(queries));
-#elif defined(__AVX2__)
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(point), "x"(queries));
+#ifdef JAXOPS_VNNI
+    if constexpr (kOfShorts) {
+      asm(JAXOPS_VNNI "vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(point), "v"(queries));
+    } else {
+      asm(JAXOPS_VNNI "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(point), "v"(queries));
+    }
 #endif
     return sums;
+  }
+  static JAXOPS_INLINE Ints widened(Sums sums) { return sums; }
+};
+
+struct Paired {
+  using Sums = Ints;
+  static constexpr bool kWraps = false;
+
+  static JAXOPS_INLINE Sums add(Sums sums, Ints point, Ints queries) {
+    return in_register(sums + paired_products(point, queries));
   }
   static JAXOPS_INLINE Ints widened(Sums sums) { return sums; }
 };
@@ -59,17 +92,11 @@ struct Narrow {
     return in_register(sums);
   }
   static JAXOPS_INLINE Ints widened(Sums sums) {
-#if defined(__AVX512F__)
-    return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
-#elif defined(__AVX2__)
-    return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
-#else
-    return (Ints(sums) >> 16) + (Ints(Vec<uint32_t>(sums) << 16) >> 16);
-#endif
+    return paired_products(Ints(sums), Ints{} + 0x00010001);
   }
 };
 
-struct ByteTile {
+struct ProductTile {
   const int32_t *queries, *starts, *points;
   int64_t words;
   int32_t* products;
@@ -80,7 +107,7 @@ struct ByteTile {
 constexpr int kTilesAhead = 3;
 
 template <class Way, int kRows, int kVectors>
-__attribute__((noinline)) void multiply_tile(const ByteTile& tile) {
+__attribute__((noinline)) void multiply_tile(const ProductTile& tile) {
   constexpr int kStep = kLanes<float>, kWidth = kVectors * kStep;
   const int32_t *x = tile.queries, *y = tile.points, *starts = tile.starts;
   const int64_t words = tile.words;
@@ -115,7 +142,7 @@ __attribute__((noinline)) void multiply_tile(const ByteTile& tile) {
 }
 
 template <class Way, int kVectors>
-void multiply_rows(ByteTile tile, int count) {
+void multiply_rows(ProductTile tile, int count) {
   // A lone vector needs more rows to hide the latency of its sums.
   constexpr int kRows = kVectors > 1 ? kTileRows : 8;
   for (int step; count; count -= step) {
@@ -138,15 +165,24 @@ Ints start_of(const int32_t* queries, int64_t words, int width) {
 
 std::atomic<bool> jaxops15_fuses_bytes = has_vnni();
 
-ByteQueries::ByteQueries(const int32_t* rows, int count, int64_t words, bool fused)
+double Arithmetic::instructions() const {
+#ifdef __x86_64__
+  return fused ? 1 : of_shorts || kLanes<float> > 4 ? 1.8 : 4;
+#else
+  return of_shorts ? 8 : 3;
+#endif
+}
+
+RoundedQueries::RoundedQueries(const int32_t* rows, int count, int64_t words, Arithmetic arithmetic)
     : words_(words),
-      runs_(fused ? 1 : ceil_div(words, kRunWords)),
+      runs_(arithmetic.fused || arithmetic.of_shorts ? 1 : ceil_div(words, kRunWords)),
       width_(round_up(count, kLanes<float>)),
-      fused_(fused),
+      arithmetic_(arithmetic),
       panels_(width_ * words),
       starts_(width_ * runs_) {
   const Window as_floats{{const_cast<int32_t*>(rows), DType::kFloat32}, words, count, int(words)};
   pack_transposed(as_floats, kPanelWidth<float>, reinterpret_cast<float*>(panels_.data()));
+  if (arithmetic.of_shorts) return;
   for (int lane = 0, width; lane < width_; lane += width) {
     width = width_at(lane);
     for (int64_t run = 0; run < runs_; ++run) {
@@ -154,18 +190,22 @@ ByteQueries::ByteQueries(const int32_t* rows, int count, int64_t words, bool fus
         const int64_t done = run * kRunWords, left = std::min<int64_t>(kRunWords, words - done);
         const int32_t* first = &panels_[lane * words + done * width + v];
         store(&starts_[lane * runs_ + run * width + v],
-              fused ? start_of<Fused>(first, words, width) : start_of<Narrow>(first, left, width));
+              arithmetic.fused ? start_of<Fused<false>>(first, words, width)
+                               : start_of<Narrow>(first, left, width));
       }
     }
   }
 }
 
-void ByteQueries::multiply(int lane, const int32_t* points, int count, int32_t* products) const {
-  const bool wide = width_at(lane) > kLanes<float>;
-  const auto run = fused_ ? (wide ? multiply_rows<Fused, kTileVectors> : multiply_rows<Fused, 1>)
-                          : (wide ? multiply_rows<Narrow, kTileVectors> : multiply_rows<Narrow, 1>);
-  run({panels_.data() + lane * words_, starts_.data() + lane * runs_, points, words_, products},
-      count);
+void RoundedQueries::multiply(int lane, const int32_t* points, int count, int32_t* products) const {
+  const ProductTile tile{panels_.data() + lane * words_, starts_.data() + lane * runs_, points,
+                         words_, products};
+  const auto by = [&]<class Way>(Way) {
+    width_at(lane) > kLanes<float> ? multiply_rows<Way, kTileVectors>(tile, count)
+                                   : multiply_rows<Way, 1>(tile, count);
+  };
+  if (arithmetic_.of_shorts) return arithmetic_.fused ? by(Fused<true>{}) : by(Paired{});
+  arithmetic_.fused ? by(Fused<false>{}) : by(Narrow{});
 }
 
 }  // namespace jaxops::cpu

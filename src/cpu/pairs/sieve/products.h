@@ -8,17 +8,27 @@
 
 namespace jaxops::cpu {
 
-// Whether the processor multiplies four bytes and adds them in 32 bits with one instruction (VNNI).
-// Tests clear it, to reach the other tiles.
+// Whether the processor multiplies the parts of a word and adds them to a sum with one instruction
+// (VNNI). Tests clear it, to reach the other tiles.
 extern "C" __attribute__((visibility("default"))) std::atomic<bool> jaxops15_fuses_bytes;
 
-// Queries, in the lanes.
-class ByteQueries {
- public:
-  static ByteRange range(bool fused) { return fused ? kFullQueryBytes : kNarrowQueryBytes; }
+// How integers are multiplied.
+struct Arithmetic {
+  bool fused;
+  bool of_shorts;  // Or else of bytes.
 
-  // From rows that were rounded to that range.
-  ByteQueries(const int32_t* rows, int count, int64_t words, bool fused);
+  Grain points() const { return of_shorts ? kShorts : kPointBytes; }
+  Grain queries() const {
+    return of_shorts ? kShorts : fused ? kFullQueryBytes : kNarrowQueryBytes;
+  }
+  // For a vector of words.
+  double instructions() const;
+};
+
+// Queries, in the lanes.
+class RoundedQueries {
+ public:
+  RoundedQueries(const int32_t* rows, int count, int64_t words, Arithmetic arithmetic);
 
   // How many lanes go together, from this one on: a panel's, or a vector's.
   int width_at(int lane) const {
@@ -30,7 +40,7 @@ class ByteQueries {
  private:
   int64_t words_, runs_;
   int width_;
-  bool fused_;
+  Arithmetic arithmetic_;
   Aligned<int32_t> panels_;
   // [panel][run][lane]. A sum that starts from these is rid of the 128 in every byte of a point.
   Aligned<int32_t> starts_;

@@ -16,8 +16,6 @@ using Words = Vec<uint32_t>;
 constexpr float kLeastNorm = 0x1p-50f;
 // Rounding adds at most half the root of 32 to a half run's norm.
 constexpr float kHalfRunGrowth = 3;
-// A float of this size has a byte's value, plus 128, in its lowest bits.
-constexpr float kByteRounder = kRounder<float> + 128;
 
 constexpr int kRoundingTaskFeatures = 1 << 17;
 // The centre is a median of three medians, and so on, of this many rows.
@@ -44,8 +42,8 @@ JAXOPS_INLINE float greatest_lane(Floats lanes) {
 
 }  // namespace
 
-Rounder::Rounder(int64_t d, const float* centre, bool to_unit, ByteRange range)
-    : d_(d), words_(words_of(d)), centre_(centre), to_unit_(to_unit), range_(range), slack_(d) {}
+Rounder::Rounder(int64_t d, const float* centre, bool to_unit, Grain grain)
+    : d_(d), words_(grain.words(d)), centre_(centre), to_unit_(to_unit), grain_(grain), slack_(d) {}
 
 Strided<float> Rounder::in_float32(Matrix rows, int count) {
   if (rows.first.dtype != DType::kFloat32) staging_.resize(kLanes<float> * d_);
@@ -61,94 +59,108 @@ Floats Rounder::unit_factors(Strided<float> rows, int count) const {
   return (sums > kLeastNorm * kLeastNorm) & is_finite(sums) ? 1 / sqrt(sums) : quiet_nan<Floats>();
 }
 
-// Calls visit(first word, how many are left, the centred features of each of their bytes).
-template <class Visit>
+// Calls visit(first word, how many are left, the centred features of each of their parts).
+template <int kParts, class Visit>
 JAXOPS_INLINE void Rounder::for_each_word(const float* row, float factor, Visit visit) const {
+  constexpr int kStep = kLanes<float>;
   const int64_t d = d_, words = words_;
   const float* const centre = centre_;
   const auto take = [&](int64_t i, int64_t left, auto count_from) JAXOPS_LAMBDA {
-    Pack<Floats, 4> features;
+    Pack<Floats, kParts> features;
     JAXOPS_UNROLL
-    for (int byte = 0; byte < 4; ++byte) {
-      const int64_t k = byte * words + i, count = count_from(k);
-      features[byte] = fma(load(row + k, count), splat<Floats>(factor), -load(centre + k, count));
+    for (int part = 0; part < kParts; ++part) {
+      const int64_t k = part * words + i, count = count_from(k);
+      features[part] = fma(load(row + k, count), splat<Floats>(factor), -load(centre + k, count));
     }
     visit(i, left, features);
   };
   int64_t i = 0;
-  for (; i + kLanes<float> <= d - 3 * words; i += kLanes<float>)
-    take(i, kLanes<float>, [](int64_t) { return kLanes<float>; });
-  for (; i < words; i += kLanes<float>)
+  for (; i + kStep <= d - (kParts - 1) * words; i += kStep)
+    take(i, kStep, [](int64_t) { return kStep; });
+  for (; i < words; i += kStep)
     take(i, words - i, [&](int64_t k) { return std::clamp<int64_t>(d - k, 0, words - i); });
 }
 
 void Rounder::round(Matrix rows, int count, int64_t ahead, int32_t* words, Summary* summaries) {
+  const auto run = grain_.per_word == 4 ? &Rounder::round_lanes<4> : &Rounder::round_lanes<2>;
   for (int r = 0; r < count; r += kLanes<float>) {
     const int some = std::min(kLanes<float>, count - r);
-    round_lanes(rows.from(r), some, ahead + count - r - some, words + r * words_, summaries + r);
+    (this->*run)(rows.from(r), some, ahead + count - r - some, words + r * words_, summaries + r);
   }
 }
 
 // A row's roots and quotients take a lane each, so that no pass over a row waits for them.
+template <int kParts>
 void Rounder::round_lanes(Matrix given, int count, int64_t ahead, int32_t* words,
                           Summary* summaries) {
+  constexpr int kStep = kLanes<float>, kBits = 32 / kParts;
+  using Features = Pack<Floats, kParts>;
   const Strided<float> rows = in_float32(given, count);
   const Floats factors = unit_factors(rows, count);
   // Each of the two passes fetches half of a later row, so that memory is never idle.
-  const int bytes = size_of(given.first.dtype);
+  const int bytes = size_of(given.first.dtype) * kParts / 2;
   const auto half_of_later = [&](int r, int half) {
     return static_cast<const char*>(given.row(r < ahead ? r + count : r).data) +
-           half * 2 * words_ * bytes;
+           half * words_ * bytes;
   };
   const auto fetch = [&](const char* half, int64_t i) JAXOPS_LAMBDA {
-    __builtin_prefetch(half + 2 * i * bytes, 0, 2);
-    if (kLanes<float> > 8) __builtin_prefetch(half + (2 * i + kLanes<float>)*bytes, 0, 2);
+    __builtin_prefetch(half + i * bytes, 0, 2);
+    if (kStep * kParts > 32) __builtin_prefetch(half + (i + kStep / 2) * bytes, 0, 2);
   };
 
-  const float per_byte = 1 / (range_.most * range_.most);
-  const float per_half_run = std::pow(range_.longest_half_run - kHalfRunGrowth, -2.f);
-  float squared_scales[kLanes<float>] = {};
+  const float per_part = 1 / (grain_.most * grain_.most);
+  const float half_run = grain_.longest_half_run - kHalfRunGrowth;
+  const float per_half_run = 1 / (half_run * half_run);
+  float squared_scales[kStep] = {};
   for (int r = 0; r < count; ++r) {
     Floats peak{}, longest{}, low{}, high{};
     const char* later = half_of_later(r, 0);
-    for_each_word(rows[r], factors[r], [&](int64_t i, int64_t, Pack<Floats, 4> v) JAXOPS_LAMBDA {
+    for_each_word<kParts>(rows[r], factors[r], [&](int64_t i, int64_t, Features v) JAXOPS_LAMBDA {
       fetch(later, i);
-      for (int byte = 0; byte < 4; ++byte) v[byte] *= v[byte];
-      peak = max(peak, max(max(v[0], v[1]), max(v[2], v[3])));
-      if (!per_half_run) return;
-      low += v[0] + v[1], high += v[2] + v[3];
-      if ((i + kLanes<float>) % kRunWords == 0 || i + kLanes<float> >= words_)
-        longest = max(longest, two_sums(low, high)), low = high = Floats{};
+      if constexpr (kParts == 2) {
+        low = fma(v[0], v[0], low), high = fma(v[1], v[1], high);
+      } else {
+        for (int part = 0; part < kParts; ++part) v[part] *= v[part];
+        peak = max(peak, max(max(v[0], v[1]), max(v[2], v[3])));
+        if (!per_half_run) return;
+        low += v[0] + v[1], high += v[2] + v[3];
+        if ((i + kStep) % kRunWords == 0 || i + kStep >= words_)
+          longest = max(longest, two_sums(low, high)), low = high = Floats{};
+      }
     });
-    squared_scales[r] = greatest_lane(max(peak * per_byte, longest * per_half_run));
+    squared_scales[r] = kParts == 2 ? sum_of_lanes<float>(low + high) * per_part
+                                    : greatest_lane(max(peak * per_part, longest * per_half_run));
   }
 
   const Floats scales = sqrt(load(squared_scales)) * (1 + 0x1p-12f) + kLeastNorm * 0x1p-10f;
   const Floats inverses = 1 / scales;
-  constexpr uint32_t kHighBits = std::bit_cast<uint32_t>(kRounder<float>) * 0x01010101u;
-  const uint32_t flip = range_.flip;
-  float squares[kLanes<float>] = {}, remainders[kLanes<float>] = {};
+  // A float of this size has an unsigned part in its lowest bits. Its other bits are known.
+  constexpr float kShift = kRounder<float> + (1 << (kBits - 1));
+  constexpr uint32_t kOnes = ~0u / ((1u << kBits) - 1);
+  constexpr uint32_t kOtherBits = std::bit_cast<uint32_t>(kRounder<float>) * kOnes;
+  const uint32_t signs = grain_.is_signed ? kOnes << (kBits - 1) : 0;
+  float squares[kStep] = {}, remainders[kStep] = {};
   for (int r = 0; r < count; ++r) {
     const Floats scale = splat<Floats>(scales[r]), inverse = splat<Floats>(inverses[r]);
     Pack<Floats, 2> square{}, remainder{};
     const char* later = half_of_later(r, 1);
     int32_t* const to = words + r * words_;
-    for_each_word(
-        rows[r], factors[r], [&](int64_t i, int64_t left, Pack<Floats, 4> v) JAXOPS_LAMBDA {
-          fetch(later, i);
-          Words word = Words{} - kHighBits;
-          JAXOPS_UNROLL
-          for (int byte = 0; byte < 4; ++byte) {
-            const Floats shifted = fma(v[byte], inverse, splat<Floats>(kByteRounder));
-            const Floats whole = shifted - kByteRounder, rest = fma(whole, -scale, v[byte]);
-            square[byte / 2] = fma(whole, whole, square[byte / 2]);
-            remainder[byte / 2] = fma(rest, rest, remainder[byte / 2]);
-            word += to_bits(shifted) << 8 * byte;
-          }
-          store(to + i, Vec<int32_t>(word ^ flip), left);
-        });
+    const auto put = [&](int64_t i, int64_t left, Features v) JAXOPS_LAMBDA {
+      fetch(later, i);
+      Words word = Words{} - kOtherBits;
+      JAXOPS_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const Floats shifted = fma(v[part], inverse, splat<Floats>(kShift));
+        const Floats whole = shifted - kShift, rest = fma(whole, -scale, v[part]);
+        square[part % 2] = fma(whole, whole, square[part % 2]);
+        remainder[part % 2] = fma(rest, rest, remainder[part % 2]);
+        word += to_bits(shifted) << kBits * part;
+      }
+      store(to + i, Vec<int32_t>(word ^ signs), left);
+    };
+    for_each_word<kParts>(rows[r], factors[r], put);
     const Floats sums = two_sums(square[0] + square[1], remainder[0] + remainder[1]);
-    squares[r] = sums[0], remainders[r] = sums[kLanes<float> - 1];
+    squares[r] = sums[0], remainders[r] = sums[kStep - 1];
   }
 
   const Floats norms = sqrt(load(squares)) * scales;
@@ -164,16 +176,16 @@ bool Rounder::describes(Buffer given, const int32_t* words, Summary summary) {
   if (summary.moved == INFINITY) return true;
   const Strided<float> row = in_float32({given, d_}, 1);
   Floats square{}, remainder{};
-  for_each_word(row[0], unit_factors(row, 1)[0], [&](int64_t i, int64_t left, Pack<Floats, 4> v) {
-    const auto word = load(words + i, left);
-    for (int byte = 0; byte < 4; ++byte) {
-      const auto value =
-          lane_numbers<int32_t>() < int32_t(left) ? (word >> 8 * byte & 255) - 128 : 0;
-      const Floats whole = __builtin_convertvector(value, Floats),
-                   rest = v[byte] - whole * summary.scale;
+  const auto compare = [&](int64_t i, int64_t left, Pack<Floats, 4> v) {
+    const auto word = load(words + i, left), is_there = lane_numbers<int32_t>() < int32_t(left);
+    for (int part = 0; part < 4; ++part) {
+      const auto byte = is_there ? (word >> 8 * part & 255) - 128 : 0;
+      const Floats whole = __builtin_convertvector(byte, Floats);
+      const Floats rest = v[part] - whole * summary.scale;
       square += whole * whole, remainder += rest * rest;
     }
-  });
+  };
+  for_each_word<4>(row[0], unit_factors(row, 1)[0], compare);
   const float norm = std::sqrt(sum_of_lanes<float>(square)) * summary.scale;
   return std::sqrt(sum_of_lanes<float>(remainder)) <= summary.moved &&
          std::abs(norm - summary.norm) <= norm * slack_.square;

@@ -36,37 +36,46 @@ struct Slack {
   explicit Slack(int64_t d) : square(0x1p-20f + d * 0x1p-26f), distance(0x1p-15f + d * 0x1p-26f) {}
 };
 
-struct ByteRange {
-  float most, longest_half_run;
-  uint32_t flip;  // Of a word whose bytes are 128 more than their values.
+// The integers that a row's features become.
+struct Grain {
+  int per_word;            // Four bytes, or two of 16 bits.
+  float most;              // Of one's magnitude.
+  float longest_half_run;  // Infinite if any will do.
+  bool is_signed;          // If not, half of its range is added to each.
+
+  int64_t words(int64_t d) const { return ceil_div(d, per_word); }
 };
 // The products of a point's and a query's half runs are below 2^15, by Cauchy and Schwarz. So is
 // the sum of two products of a query's bytes with unsigned ones.
-inline constexpr ByteRange kPointBytes{127, 256, 0}, kNarrowQueryBytes{64, 127, 0x80808080};
+inline constexpr Grain kPointBytes{4, 127, 256, false}, kNarrowQueryBytes{4, 64, 127, true};
 // For an instruction that adds in 32 bits.
-inline constexpr ByteRange kFullQueryBytes{127, INFINITY, 0x80808080};
+inline constexpr Grain kFullQueryBytes{4, 127, INFINITY, true};
+// For either side, where bytes are too coarse. Here it is the row's norm that is at most `most`
+// before rounding, so that any sum of products fits in 32 bits.
+inline constexpr Grain kShorts{2, 32000, INFINITY, true};
 
 class Rounder {
  public:
   // With `to_unit`, rows are first brought to norm 1.
-  Rounder(int64_t d, const float* centre, bool to_unit, ByteRange range);
+  Rounder(int64_t d, const float* centre, bool to_unit, Grain grain);
 
   // It fetches `ahead` more rows, which follow these, into the cache.
   void round(Matrix rows, int count, int64_t ahead, int32_t* words, Summary* summaries);
-  // Whether a point's words and summary are true of this row, whoever made them.
+  // For a point's bytes: whether they and their summary are true of this row, whoever made them.
   bool describes(Buffer row, const int32_t* words, Summary summary);
 
  private:
+  template <int kParts>
   void round_lanes(Matrix rows, int count, int64_t ahead, int32_t* words, Summary* summaries);
   Strided<float> in_float32(Matrix rows, int count);
   Floats unit_factors(Strided<float> rows, int count) const;
-  template <class Visit>
+  template <int kParts, class Visit>
   void for_each_word(const float* row, float factor, Visit visit) const;
 
   const int64_t d_, words_;
   const float* const centre_;
   const bool to_unit_;
-  const ByteRange range_;
+  const Grain grain_;
   const Slack slack_;
   std::vector<float> staging_;
 };

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "cpu/memory.h"
-#include "cpu/pairs/sieve/products.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -20,15 +19,19 @@ constexpr int kLeastCompared = 192, kComparedPerQuery = 64, kComparedPerTask = 1
 
 }  // namespace
 
-SieveCosts::SieveCosts(int64_t d, int64_t queries, int step_cost, bool fused) {
-  const double vectors = double(d) / kLanes<float>;
+SieveCosts::SieveCosts(const NeighbourProblem& problem, int64_t queries, int step_cost,
+                       bool fused) {
+  const double d = problem.d, vectors = d / kLanes<float>;
   const double per_lane = double(ceil_div(queries, kLanes<float>)) / queries;
-  const double memory = 2.0 * d / queries;  // Waiting for a row of floats.
-  direct = std::max(memory, std::min((d * step_cost + 4) * per_lane, 4 * vectors + 60));
-  sifted = std::max(memory / 4, (d * (fused ? 0.25 : kLanes<float> > 4 ? 0.45 : 1) + 8) * per_lane);
+  const double memory = 1.5 * d / queries;  // Waiting for a row of floats.
+  const double in_tiles = (d * step_cost + 4) * per_lane, along_features = 8 * vectors + 100;
   hit = 80;
   measured = 100 + 10 * vectors + 0.25 * d;
-  rounded = 40 + 14 * vectors;
+  rounded = 40 + 16 * vectors + 0.5 * d;
+  direct = std::max(memory, std::min(in_tiles, along_features));
+  direct += problem.raw_points ? rounded / queries : 0;
+  bytes = memory / 4 + (d / 4 * Arithmetic{fused, false}.instructions() + 8) * per_lane;
+  shorts = rounded / queries + (d / 2 * Arithmetic{fused, true}.instructions() + 8) * per_lane;
 }
 
 Sieve::Sieve(const NeighbourProblem& problem, const Shares& shares,
@@ -36,8 +39,7 @@ Sieve::Sieve(const NeighbourProblem& problem, const Shares& shares,
     : problem(problem),
       constants(constants),
       fused(jaxops15_fuses_bytes),
-      costs(problem.d, std::min<int64_t>(shares.usual_own, shares.group_rows), constants.cost,
-            fused),
+      costs(problem, std::min<int64_t>(shares.usual_own, shares.group_rows), constants.cost, fused),
       sets_(partition(problem.batches, problem.y.slot).kept),
       visits_(double(shares.groups) * shares.usual_other / (volume(sets_) * problem.m)) {}
 
@@ -67,10 +69,9 @@ bool Sieve::pays(const Shares& shares) const {
   const double queries = std::min<int64_t>(shares.usual_own, shares.group_rows);
   const double roundings = problem.index.words ? 0 : std::min(1.0, kMostRoundings / visits_);
   const double hits = 2 * k * (1 + std::log(std::max(1.0, m / (k > 1 ? k : 256))));
-  const double unit_rows = problem.raw_points ? costs.rounded / 2 / queries : 0;
-  return m * (costs.sifted + roundings * costs.rounded / queries) + shares.parts * costs.rounded +
+  return m * (costs.bytes + roundings * costs.rounded / queries) + shares.parts * costs.rounded +
              hits * costs.hit + 2 * k * costs.measured <
-         m * (costs.direct + unit_rows);
+         m * costs.direct;
 }
 
 Job Sieve::stages() {

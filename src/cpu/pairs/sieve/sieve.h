@@ -1,6 +1,7 @@
 // The sieve proves most points too far from a query to be its neighbours, by products of bytes.
 //
-// What it cannot rule out is measured as usual, so it changes no bit of a result. This is the part
+// Where bytes are too coarse, as inside tight clusters, it goes on with 16-bit integers. What it
+// cannot rule out is measured as usual, so it changes no bit of a result. This is the part
 // that all of a search's tasks share: whether to sift, and the rounded points.
 #pragma once
 
@@ -10,19 +11,23 @@
 
 #include "cpu/pairs/formulas/distances.h"
 #include "cpu/pairs/shares.h"
-#include "cpu/pairs/sieve/rounding.h"
+#include "cpu/pairs/sieve/products.h"
 
 namespace jaxops::cpu {
 
 // Instructions, roughly. They decide whether the sieve pays, and when it gives up.
 struct SieveCosts {
   double direct;    // For a pair, without the sieve.
-  double sifted;    // For a pair that is ruled out.
-  double hit;       // For one that is not, until it waits to be measured.
+  double bytes;     // For a pair that bytes rule out, once the point is rounded.
+  double shorts;    // For one that 16-bit integers do, with its share of rounding the point.
+  double hit;       // For one that is not ruled out, until it waits to be measured.
   double measured;  // For measuring it.
   double rounded;   // For a row.
 
-  SieveCosts(int64_t d, int64_t queries, int step_cost, bool fused);
+  // For so many queries at a time.
+  SieveCosts(const NeighbourProblem& problem, int64_t queries, int step_cost, bool fused);
+  // Whether the finer sieve is worth a try where bytes have failed.
+  bool has_finer() const { return shorts < 0.7 * direct; }
 };
 
 class Sieve {

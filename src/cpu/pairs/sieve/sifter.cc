@@ -10,7 +10,7 @@
 namespace jaxops::cpu {
 namespace {
 
-// Hits may take what the distances of the pairs so far would, and this share of all to come. More
+// Hits may take what the sieve has saved so far, and this share of all distances to come. More
 // is kinder to the first rounds, which have the most hits, but dearer where the sieve is of no use.
 constexpr double kAdvance = 0.1;
 // For each query, and for each of its neighbours. More are dropped or measured less often.
@@ -30,7 +30,7 @@ JAXOPS_INLINE uint64_t not_greater(Floats a, Floats b) {
 std::atomic<int64_t> jaxops15_sifted_out;
 
 struct Sifter::Work {
-  Work(const Sieve& sieve, const Share& share);
+  Work(const Sieve& sieve, const Share& share, Arithmetic arithmetic);
 
   RoundedQuery<float> query(int q) { return {scales[q], norms[q], moved[q], offsets[q]}; }
   RoundedQuery<Floats> queries_from(int q) {
@@ -38,13 +38,16 @@ struct Sifter::Work {
   }
 
   const RoundedSet points;
+  const bool is_rounded;  // Whether they are already.
+  const int64_t per_row;  // Words.
   const uint8_t* const present;
   const Matrix excluded;
   Rounder rounder;
   Aligned<float> scales, norms, moved, offsets;
   float centre_norm = 0;
-  std::optional<ByteQueries> queries;
-  bool is_first_round = true;
+  std::optional<RoundedQueries> queries;
+  bool is_first_round = true, has_finer = false;
+  double saving = 0;  // For each pair, beside the next best way.
 
   // Of a round. A hit is a pair that its test has not ruled out.
   struct Hits {
@@ -58,24 +61,25 @@ struct Sifter::Work {
   alignas(64) int32_t products[kFirstRoundRows * kPanelWidth<float>];
 };
 
-Sifter::Work::Work(const Sieve& sieve, const Share& share)
+Sifter::Work::Work(const Sieve& sieve, const Share& share, Arithmetic arithmetic)
     : points(sieve.points_of(share.batch)),
+      is_rounded(points.words && !arithmetic.of_shorts),
+      per_row(arithmetic.points().words(sieve.problem.d)),
       present(share.batch.start<uint8_t>(sieve.problem.present)),
       excluded(share.batch[sieve.problem.excluded].from(share.first)),
-      rounder(sieve.problem.d, points.centre, sieve.problem.raw_points, kPointBytes),
+      rounder(sieve.problem.d, points.centre, sieve.problem.raw_points, arithmetic.points()),
       scales(share.width),
       norms(share.width),
       moved(share.width),
       offsets(share.width) {
-  const int64_t d = sieve.problem.d, per_row = words_of(d);
+  const int64_t d = sieve.problem.d;
   const Matrix x = share.batch[sieve.problem.x].from(share.first);
-  words = allocate<int32_t>(std::max(share.count, points.words ? 0 : kFirstRoundRows) * per_row);
+  words = allocate<int32_t>(std::max(share.count, is_rounded ? 0 : kFirstRoundRows) * per_row);
   std::vector<Summary> own(share.count);
   std::vector<float> zeros(sieve.of_products ? d : 0), staging(zeros.size());
-  Rounder(d, sieve.of_products ? zeros.data() : points.centre, false,
-          ByteQueries::range(sieve.fused))
+  Rounder(d, sieve.of_products ? zeros.data() : points.centre, false, arithmetic.queries())
       .round(x, share.count, 0, words.get(), own.data());
-  queries.emplace(words.get(), share.count, per_row, sieve.fused);
+  queries.emplace(words.get(), share.count, per_row, arithmetic);
   for (int q = 0; q < share.count; ++q)
     scales[q] = own[q].scale, norms[q] = own[q].norm, moved[q] = own[q].moved;
   if (!sieve.of_products) return;
@@ -104,15 +108,20 @@ Sifter::Sifter(Sieve& sieve, const Share& share)
 
 int Sifter::sift(int64_t first, int count, Rows all) {
   if (!work_) {
-    work_ = std::make_shared<Work>(sieve_, share_);
-    credit_ = kAdvance * sieve_.costs.direct * share_.count * all.size();
+    work_ = std::make_shared<Work>(sieve_, share_, Arithmetic{sieve_.fused, is_fine_});
+    const SieveCosts& costs = sieve_.costs;
+    const bool has_finer = !is_fine_ && costs.has_finer() && all.size() > 2 * kFirstRoundRows;
+    const double otherwise = has_finer ? costs.shorts : costs.direct;
+    work_->has_finer = has_finer,
+    work_->saving = otherwise - (is_fine_ ? costs.shorts : costs.bytes);
+    credit_ = kAdvance * costs.direct * share_.count * (all.end - first);
   }
   Work& work = *work_;
   const int64_t d = sieve_.problem.d;
   const double progress = double(first - all.begin) / all.size();
   Round round{first, count, progress, work.words.get(), work.summaries};
-  if (work.points.words) {
-    round.words = work.points.words + first * words_of(d);
+  if (work.is_rounded) {
+    round.words = work.points.words + first * work.per_row;
     round.summaries = work.points.summaries + first;
   } else {
     work.rounder.round(work.points.rows.from(first), count, all.end - first - count,
@@ -148,9 +157,9 @@ int Sifter::sift(const Bounds& bounds, const Round& round) {
     const int pairs = round.count * std::min(width, share_.count - lane);
     const int hits = width > kLanes<float> ? mark<kTileVectors>(bounds, round, lane)
                                            : mark<1>(bounds, round, lane);
-    const double balance = pairs * costs.direct - hits * costs.hit;
+    const double balance = pairs * work.saving - hits * costs.hit;
     const auto is_affordable = [&] { return credit_ + balance >= suspects_.size() * per_suspect; };
-    if (!is_affordable()) drop_cleared();
+    if (!is_affordable() && 4 * suspects_.size() > 5 * left_by_drop_) drop_cleared();
     if (!is_affordable()) return lane;
     take_hits(bounds, round, lane);
     credit_ += balance;
@@ -270,7 +279,7 @@ void Sifter::drop_cleared() {
   Suspect* end = suspects_.data();
   for (const Suspect suspect : suspects_)
     *end = suspect, end += !(suspect.lower > reaches_[suspect.query]);
-  suspects_.resize(end - suspects_.data());
+  suspects_.resize(left_by_drop_ = end - suspects_.data());
 }
 
 void Sifter::merge(Sifter& other) {
@@ -283,6 +292,15 @@ void Sifter::merge(Sifter& other) {
   sifted_ += other.sifted_;
 }
 
+bool Sifter::give_up() {
+  const bool refines = work_->has_finer;
+  if (refines) is_fine_ = true, work_.reset();
+  settled(), credit_ = std::max(credit_, 0.0);
+  return refines;
+}
+
+void Sifter::end_sifting() { drop_cleared(), work_.reset(); }
+
 Smallest<float>& Sifter::settled() {
   drop_cleared();
   std::vector<Suspect> likeliest(suspects_.size());
@@ -293,7 +311,7 @@ Smallest<float>& Sifter::settled() {
   }
   suspects_.resize(rest - suspects_.data());
   measure({likeliest.data(), likely});
-  drop_cleared(), measure(suspects_), suspects_.clear();
+  drop_cleared(), measure(suspects_), suspects_.clear(), left_by_drop_ = 0;
   jaxops15_sifted_out += std::exchange(sifted_, 0);
   return nearest_;
 }

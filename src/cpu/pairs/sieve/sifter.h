@@ -30,9 +30,12 @@ class Sifter {
   void add(const Chunk& chunk, const auto& block) { nearest_.add(chunk, block); }
   void merge(Sifter& other);
 
-  // Sifts some of `all` the task's points. It stops where that would cost more than all their
-  // distances, and returns the first lane that it has left undone.
+  // Sifts some of `all` the task's points. It stops where that would cost more than it saves,
+  // and returns the first lane that it has left undone.
   int sift(int64_t first, int count, Rows all);
+  // After that, ahead of any distances. Returns whether it goes on with a finer sieve.
+  bool give_up();
+  void end_sifting();
   // Measures the suspects. It uses this thread's scratch.
   Smallest<float>& settled();
 
@@ -56,8 +59,6 @@ class Sifter {
   template <class Bounds>
   void take_hits(const Bounds& bounds, const Round& round, int lane);
 
-  // Points that are measured need tight limits, and sifting resumes without debts.
-  void rest() { settled(), credit_ = std::max(credit_, 0.0); }
   void offer_upper(int query, float upper);
   void shorten(int query, float reach) {
     reaches_[query] = reach < reaches_[query] ? reach : reaches_[query];
@@ -75,13 +76,13 @@ class Sifter {
   std::vector<Suspect> suspects_;
   int64_t tidy_at_;    // The number of suspects at which those that are cleared are dropped.
   double credit_ = 0;  // The instructions that hits and suspects may yet take.
+  size_t left_by_drop_ = 0;
+  bool is_fine_ = false;  // Whether it has gone on to 16-bit integers.
   int64_t sifted_ = 0;
   std::shared_ptr<Work> work_;
-
-  friend struct SiftedRows;
 };
 
-// Where the sieve gives up, it rests for as many points again as have been seen.
+// Where the finest sieve gives up, it rests for as many points again as have been seen.
 struct SiftedRows {
   std::shared_ptr<Sieve> sieve;
   int chunk_rows;  // The most that the formula takes.
@@ -104,13 +105,16 @@ struct SiftedRows {
       const int most = first == begin ? Sifter::kFirstRoundRows : Sifter::kRoundRows;
       const int64_t last = std::min(end, first + most);
       const int lane = sifter.sift(first, last - first, {begin, end});
-      const bool gave_up = lane < share.width;
-      const int64_t next = gave_up ? std::min(end, 2 * last - begin) : last;
-      if (gave_up) sifter.rest(), measure_all(first, last, lane), measure_all(last, next, 0);
-      was_of_use |= !gave_up, first = next;
+      if (lane == share.width) {
+        was_of_use = true, first = last;
+        continue;
+      }
+      const int64_t next = sifter.give_up() ? last : std::min(end, 2 * last - begin);
+      measure_all(first, last, lane), measure_all(last, next, 0);
+      first = next;
     }
     if (!was_of_use) sieve->report_defeat();
-    sifter.drop_cleared(), sifter.work_.reset();
+    sifter.end_sifting();
   }
 };
 
