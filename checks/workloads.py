@@ -34,6 +34,7 @@ MATRIX = Layout("matrix", "n", {"k": 512, "d": 512}, 256, 2**14)
 ONE_ROW = Layout("one row", "d", {"n": 1}, 2**18, 2**23)
 LONG_ROWS = Layout("long rows", "d", {"n": 8, "m": 8}, 10**4, 10**5)
 FEW_QUERIES = Layout("few queries", "m", {"n": 4, "d": 32}, 20_000, 10**6)
+EMBEDDINGS = Layout("embeddings", "m", {"n": 200, "k": 48}, 10_000, 200_000)
 WIDE_PAIRS = Layout("128 features", "nm", {"d": 128}, 300, 2048, power=2)
 NARROW_PAIRS = Layout("3 features", "nm", {"d": 3, "k": 2}, 500, 8192, power=2)
 NEAR_PAIRS = Layout("near pairs", "nm", {}, 1000, 50_000)
@@ -43,6 +44,7 @@ _LAYOUTS = {
     "cdist": [WIDE_PAIRS, FEW_QUERIES, LONG_ROWS],
     "pair_histogram of all pairs": [NARROW_PAIRS],
     "knn": [WIDE_PAIRS, FEW_QUERIES],
+    "build_index": [EMBEDDINGS],
     **{name: [WIDE_PAIRS] for name in ("pdist", "squareform")},
     **{name: [NARROW_PAIRS] for name in ("kernel_logsumexp", "kernel_matmul", "pair_reduce")},
     **{name: [ONE_ROW] for name in ("sort", "top_k", "argmax", "cumsum", "mean_var", "median")},

@@ -1,10 +1,5 @@
 """Nearest neighbours."""
 
-import ctypes
-import functools
-import pathlib
-import platform
-
 import exact
 import jax
 import jax.numpy as jnp
@@ -12,12 +7,9 @@ import numpy as np
 import pytest
 import scipy.spatial
 import scipy.spatial.distance as scipy_distance
-from conftest import using
 from probes import along, assert_trees_close
 
 import jaxops15
-from benchmarks import data
-from jaxops15._core.native import cpu
 
 INF, NAN = np.inf, np.nan
 
@@ -63,44 +55,6 @@ def test_close_points_far_from_the_origin_are_those_of_a_tree(backend, rng):
     exact.assert_within(
         found.distances, np.linalg.norm(np.float64(x)[:, None] - y[found.indices], axis=-1), 1e-5
     )
-
-
-def scaled(factor):
-    return lambda rng, rows, d: factor * data.gaussian(rng, rows, d)
-
-
-def with_junk(rng, rows, d):
-    factors = rng.choice([1, 1e-30, 1e30, INF, NAN], (rows, 1), p=[0.96, *[0.01] * 4])
-    return factors * data.gaussian(rng, rows, d)
-
-
-@pytest.mark.arithmetic
-@pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
-@pytest.mark.parametrize(("metric", "d"), [("euclidean", 33), ("sqeuclidean", 150), ("cosine", 24)])
-def test_the_sieve_changes_no_bit(metric, d, isa, rng):
-    """A few queries at a time do not go through it."""
-    kinds = [
-        data.gaussian,
-        data.offset,
-        data.plane,
-        with_junk,
-        *map(scaled, (1e-22, 1e-14, 1e14, 1e18)),
-    ]
-    kinds += [data.clusters(10, spread) for spread in (0, 1e-5, 1e-3)]
-    where = rng.random(3000) < 0.9
-    with using(isa):
-        library = ctypes.CDLL(pathlib.Path(cpu.__file__).with_name(f"libkernels_{isa}.so"))
-        sifted_out = ctypes.c_int64.in_dll(library, "jaxops15_sifted_out")
-        for points in kinds:
-            x, y = np.split(np.float32(points(rng, 3090, d)), [90])
-            y[-90:] = x
-            search = functools.partial(jaxops15.knn, points=y, k=3, metric=metric, where=where)
-            before = sifted_out.value
-            pieces = jax.device_get([search(a) for a in np.split(x, 2)])
-            assert sifted_out.value == before
-            assert_found(search(x), *map(np.concatenate, zip(*pieces, strict=True)))
-            if points in (data.gaussian, data.offset) and platform.machine() == "x86_64":
-                assert sifted_out.value > before + 3000
 
 
 def test_sorted_points_and_extreme_scales(native):

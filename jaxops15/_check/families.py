@@ -178,6 +178,16 @@ def _neighbours(rng: np.random.Generator, rows: int) -> Iterator[Family]:
     x = rng.standard_normal((rows, _FEATURES), np.float32)
     yield knn("128 features", x, y, 2)  # Tensor cores need 512 points per neighbour.
     yield knn("3 features", x[:COMPARED_ROWS, :3], y[:, :3], 9)
+    yield Family(
+        "knn, cosine, through build_index",
+        1e-5,
+        [x, y],
+        lambda x, y: some(jaxops15.knn(x, jaxops15.build_index(y, metric="cosine"), 2).distances),
+        lambda x, y: (
+            np.sort(matrix(*(a / np.linalg.norm(a, axis=1)[:, None] for a in (x, y))))[:, :2] ** 2
+            / 2
+        ),
+    )
 
 
 def _kernel_sums(rng: np.random.Generator, rows: int) -> Iterator[Family]:

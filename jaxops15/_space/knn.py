@@ -97,7 +97,7 @@ def knn(
 def read_metric(
     function: str, queries: Any, tree: Points, p: Any, metric: Any, dtype: Any, *parameters: Any
 ) -> tuple[Spec, Any]:
-    if not tree.nodes:
+    if not (tree.nodes or tree.metric):
         shapes.warn_of_pair_masks(function, queries, tree.points, where=tree.present)
     if tree.metric and any(a is not None for a in parameters):
         raise ValueError(f"{function}: an index takes no w, V or VI. Search index.points.")

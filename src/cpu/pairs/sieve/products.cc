@@ -42,6 +42,21 @@ JAXOPS_INLINE Ints paired_products(Ints a, Ints b) {
 #endif
 }
 
+// With 16 registers, GCC would copy half of the sums at every step.
+template <class Sums>
+JAXOPS_INLINE Sums added_in_place(Sums sums, Sums terms) {
+#ifdef __AVX2__
+  if constexpr (sizeof sums[0] == 2) {
+    asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(terms));
+  } else {
+    asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(terms));
+  }
+  return sums;
+#else
+  return in_register(sums + terms);
+#endif
+}
+
 // The ways to add up products. Each has sums that take in a run of words, and are then `widened`.
 // Bytes are unsigned in a point, and signed in a query.
 template <bool kOfShorts>
@@ -69,7 +84,7 @@ struct Paired {
   static constexpr bool kWraps = false;
 
   static JAXOPS_INLINE Sums add(Sums sums, Ints point, Ints queries) {
-    return in_register(sums + paired_products(point, queries));
+    return added_in_place(sums, paired_products(point, queries));
   }
   static JAXOPS_INLINE Ints widened(Sums sums) { return sums; }
 };
@@ -81,15 +96,15 @@ struct Narrow {
 
   static JAXOPS_INLINE Sums add(Sums sums, Ints point, Ints queries) {
 #if defined(__AVX512F__)
-    sums += Shorts(_mm512_maddubs_epi16(__m512i(point), __m512i(queries)));
+    const auto terms = Shorts(_mm512_maddubs_epi16(__m512i(point), __m512i(queries)));
 #elif defined(__AVX2__)
-    sums += Shorts(_mm256_maddubs_epi16(__m256i(point), __m256i(queries)));
+    const auto terms = Shorts(_mm256_maddubs_epi16(__m256i(point), __m256i(queries)));
 #else
     using Signed = Vec<int16_t>;
-    sums += (Shorts(point) & 255) * Shorts(Signed(Shorts(queries) << 8) >> 8) +
-            (Shorts(point) >> 8) * Shorts(Signed(queries) >> 8);
+    const Shorts terms = (Shorts(point) & 255) * Shorts(Signed(Shorts(queries) << 8) >> 8) +
+                         (Shorts(point) >> 8) * Shorts(Signed(queries) >> 8);
 #endif
-    return in_register(sums);
+    return added_in_place(sums, terms);
   }
   static JAXOPS_INLINE Ints widened(Sums sums) {
     return paired_products(Ints(sums), Ints{} + 0x00010001);

@@ -1,7 +1,5 @@
 #include "cpu/pairs/sieve/sieve.h"
 
-#include <cmath>
-
 #include "cpu/memory.h"
 
 namespace jaxops::cpu {
@@ -25,8 +23,8 @@ SieveCosts::SieveCosts(const NeighbourProblem& problem, int64_t queries, int ste
   const double per_lane = double(ceil_div(queries, kLanes<float>)) / queries;
   const double memory = 1.5 * d / queries;  // Waiting for a row of floats.
   const double in_tiles = (d * step_cost + 4) * per_lane, along_features = 8 * vectors + 100;
-  hit = 80;
-  measured = 100 + 10 * vectors + 0.25 * d;
+  hit = 120;
+  measured = 140 + 10 * vectors + 0.25 * d;
   rounded = 40 + 16 * vectors + 0.5 * d;
   direct = std::max(memory, std::min(in_tiles, along_features));
   direct += problem.raw_points ? rounded / queries : 0;
@@ -63,12 +61,12 @@ std::shared_ptr<Sieve> Sieve::of(const NeighbourProblem& problem, const Shares& 
   return sieve;
 }
 
-// For one query. Among points in no order, k ln(m / k) enter a list of the k best.
+// For one query.
 bool Sieve::pays(const Shares& shares) const {
   const double m = shares.usual_other, k = problem.k;
   const double queries = std::min<int64_t>(shares.usual_own, shares.group_rows);
   const double roundings = problem.index.words ? 0 : std::min(1.0, kMostRoundings / visits_);
-  const double hits = 2 * k * (1 + std::log(std::max(1.0, m / (k > 1 ? k : 256))));
+  const double hits = 2 * entrants(k, m);
   return m * (costs.bytes + roundings * costs.rounded / queries) + shares.parts * costs.rounded +
              hits * costs.hit + 2 * k * costs.measured <
          m * costs.direct;

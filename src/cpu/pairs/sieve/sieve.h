@@ -6,6 +6,7 @@
 #pragma once
 
 #include <atomic>
+#include <cmath>
 #include <memory>
 #include <vector>
 
@@ -30,6 +31,23 @@ struct SieveCosts {
   bool has_finer() const { return shorts < 0.7 * direct; }
 };
 
+// Of m points in no order, about so many enter a list of the k best. The first round picks its best
+// at once.
+inline double entrants(double k, double m) {
+  return k * (1 + std::log(std::max(1.0, m / (k > 1 ? k : 256))));
+}
+
+// After a task in which something has failed, the next few do not try it.
+class Respite {
+ public:
+  void begin() { tasks_ = kTasks; }
+  bool spares_task() { return tasks_ > 0 && tasks_-- > 0; }
+
+ private:
+  static constexpr int kTasks = 7;
+  std::atomic<int> tasks_ = 0;
+};
+
 class Sieve {
  public:
   // More queries spread the cost of reading a point, and fewer make more tasks.
@@ -50,20 +68,15 @@ class Sieve {
     return reaches_.empty() ? nullptr : &reaches_[share.row];
   }
 
-  // After a task in which the sieve was of no use at all, the next few do not try it.
-  void report_defeat() { spared_tasks_ = kSparedTasks; }
-  bool spares_task() { return spared_tasks_ > 0 && spared_tasks_-- > 0; }
-
   const NeighbourProblem problem;
   const Distances<float>::Constants constants;
   const bool fused;
   const SieveCosts costs;
   bool of_products = false;
   float square_factor = 0;  // A distance over the square of its reach, or 0 if it is the reach.
+  Respite bytes_respite, respite;  // From bytes alone, and from any sifting.
 
  private:
-  static constexpr int kSparedTasks = 7;
-
   Sieve(const NeighbourProblem& problem, const Shares& shares,
         const Distances<float>::Constants& constants);
   bool pays(const Shares& shares) const;
@@ -77,7 +90,6 @@ class Sieve {
   std::shared_ptr<Summary[]> summaries_;
   std::vector<std::atomic<float>> reaches_;
   std::atomic<bool> is_stale_ = false;
-  std::atomic<int> spared_tasks_ = 0;
 };
 
 }  // namespace jaxops::cpu

@@ -10,18 +10,19 @@
 namespace jaxops::cpu {
 namespace {
 
-// Hits may take what the sieve has saved so far, and this share of all distances to come. More
-// is kinder to the first rounds, which have the most hits, but dearer where the sieve is of no use.
+// Hits may take what the sieve has saved so far, what any list of the k best would, and this share
+// of all distances to come. More is kinder to the first rounds, which have the most hits, but
+// dearer where the sieve is of no use.
 constexpr double kAdvance = 0.1;
 // For each query, and for each of its neighbours. More are dropped or measured less often.
 constexpr int kSuspectsPerQuery = 64, kSuspectsPerNeighbour = 8, kMostSuspects = 1 << 18;
 
-// The lanes in which a > b does not hold.
-JAXOPS_INLINE uint64_t not_greater(Floats a, Floats b) {
+// The lanes in which a > b.
+JAXOPS_INLINE uint64_t greater(Floats a, Floats b) {
 #ifdef __AVX512F__
-  return _mm512_cmp_ps_mask(a, b, _CMP_NGT_UQ);
+  return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
 #else
-  return bits_of(~(a > b));
+  return bits_of(a > b);
 #endif
 }
 
@@ -108,13 +109,16 @@ Sifter::Sifter(Sieve& sieve, const Share& share)
 
 int Sifter::sift(int64_t first, int count, Rows all) {
   if (!work_) {
-    work_ = std::make_shared<Work>(sieve_, share_, Arithmetic{sieve_.fused, is_fine_});
     const SieveCosts& costs = sieve_.costs;
-    const bool has_finer = !is_fine_ && costs.has_finer() && all.size() > 2 * kFirstRoundRows;
+    const bool may_refine = costs.has_finer() && all.size() > 2 * kFirstRoundRows;
+    is_fine_ = is_fine_ || (may_refine && sieve_.bytes_respite.spares_task());
+    work_ = std::make_shared<Work>(sieve_, share_, Arithmetic{sieve_.fused, is_fine_});
+    const bool has_finer = may_refine && !is_fine_;
     const double otherwise = has_finer ? costs.shorts : costs.direct;
     work_->has_finer = has_finer,
     work_->saving = otherwise - (is_fine_ ? costs.shorts : costs.bytes);
-    credit_ = kAdvance * costs.direct * share_.count * (all.end - first);
+    const double left = all.end - first;
+    credit_ = share_.count * (kAdvance * left * costs.direct + entrants(k_, left) * costs.hit);
   }
   Work& work = *work_;
   const int64_t d = sieve_.problem.d;
@@ -208,7 +212,8 @@ int Sifter::mark(const Bounds& given, const Round& round, int lane) {
     x[v] = work.queries_from(lane + v * kLanes<float>);
     tests[v] = bounds.test(x[v], load(&reaches_[lane + v * kLanes<float>]));
   }
-  const uint64_t with_queries = ~uint64_t{0} >> (64 - std::min(64, share_.count - lane));
+  const uint64_t with_queries =
+      ~uint64_t{0} >> (64 - std::min(kVectors * kLanes<float>, share_.count - lane));
   const uint8_t* present = work.present + round.first;
   const int32_t* products = work.products;
   const Summary* summaries = round.summaries;
@@ -216,15 +221,15 @@ int Sifter::mark(const Bounds& given, const Round& round, int lane) {
   for (int j = 0, count = round.count; j < count; ++j) {
     const Summary y = summaries[j];
     const float size = work.sizes[j];
-    uint64_t lanes = 0;
+    uint64_t ruled_out = 0;
     JAXOPS_UNROLL
     for (int v = 0; v < kVectors; ++v, products += kLanes<float>) {
       const Floats cross = __builtin_convertvector(load(products), Floats) * y.scale;
       const Floats least =
-          fma(tests[v].slope, splat<Floats>(-y.moved), bounds.estimate(x[v], cross, size));
-      lanes |= not_greater(least, tests[v].bar) << v * kLanes<float>;
+          fma(-tests[v].slope, splat<Floats>(y.moved), bounds.estimate(x[v], cross, size));
+      ruled_out |= greater(least, tests[v].bar) << v * kLanes<float>;
     }
-    lanes &= with_queries;
+    const uint64_t lanes = ~ruled_out & with_queries;
     *end = {lanes, j}, end += (lanes != 0) & (present[j] != 0);
   }
   end->lanes = 0;
@@ -294,7 +299,7 @@ void Sifter::merge(Sifter& other) {
 
 bool Sifter::give_up() {
   const bool refines = work_->has_finer;
-  if (refines) is_fine_ = true, work_.reset();
+  if (refines) is_fine_ = true, work_.reset(), sieve_.bytes_respite.begin();
   settled(), credit_ = std::max(credit_, 0.0);
   return refines;
 }

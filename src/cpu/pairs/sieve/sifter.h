@@ -98,7 +98,7 @@ struct SiftedRows {
         take({share.batch, j, count, lane, share.width - lane, j > first});
       }
     };
-    if (sieve->spares_task()) return measure_all(begin, end, 0);
+    if (sieve->respite.spares_task()) return measure_all(begin, end, 0);
 
     bool was_of_use = begin >= end;
     for (int64_t first = begin; first < end;) {
@@ -113,7 +113,7 @@ struct SiftedRows {
       measure_all(first, last, lane), measure_all(last, next, 0);
       first = next;
     }
-    if (!was_of_use) sieve->report_defeat();
+    if (!was_of_use) sieve->respite.begin();
     sifter.end_sifting();
   }
 };
