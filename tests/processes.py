@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import socket
 import subprocess
 import sys
 import textwrap
@@ -31,12 +32,24 @@ def finish(process):
         output, errors = process.communicate(timeout=300)
     finally:
         process.kill()
-    assert process.returncode == 0, errors
+    assert process.returncode == 0, f"exit status {process.returncode}\n{errors}"
     return output
 
 
 def run(*arguments, **environment):
     return finish(start(*arguments, **environment))
+
+
+def run_together(count, script, **environment):
+    """The outputs of the processes of a cluster on this machine."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        cluster = "--coordinator", f"127.0.0.1:{unused.getsockname()[1]}", "--processes", count
+    workers = [start(script, *cluster, "--index", i, **environment) for i in range(count)]
+    try:
+        return [*map(finish, workers)]
+    finally:
+        for worker in workers:
+            worker.kill()
 
 
 def run_code(source, *arguments, **environment):

@@ -3,14 +3,13 @@
 import doctest
 import re
 import runpy
-import socket
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from example_runs import EXAMPLES, each_example
-from processes import ROOT, finish, run, start
+from processes import ROOT, run, run_together
 
 import jaxops15
 
@@ -37,14 +36,7 @@ def test_two_processes_match_one():
     def losses(output, processes):
         return [*map(float, re.findall(rf"loss ([\d.]+) on {processes} process", output))]
 
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        cluster = "--coordinator", f"127.0.0.1:{unused.getsockname()[1]}", "--processes", 2
-    workers = [start("examples/distributed.py", *cluster, "--index", i) for i in range(2)]
-    try:
-        together, _ = map(finish, workers)
-    finally:
-        for worker in workers:
-            worker.kill()
+    together, _ = run_together(2, "examples/distributed.py")
     alone = losses(run("examples/distributed.py"), 1)
     assert len(alone) == 10
     assert alone[-1] < alone[0] / 2
