@@ -98,15 +98,16 @@ class Kernel:
                     f"jaxops15's {self.name} would have a result of shape {result.shape}, which is "
                     f"{size} bytes: more than any machine can address. Work on pieces."
                 )
+        shardings = mesh_axes.result_shardings(self.signature, operands, call)
         # An operand's type brings along the mesh axes that it varies over.
         return self.signature.pack(
             operands[0].update(
                 shape=result.shape,
                 dtype=result.dtype,
                 weak_type=call.weak_type and result.dtype == call.dtype,
-                sharding=mesh_axes.result_sharding(self.signature, operands, result),
+                sharding=sharding,
             )
-            for result in results
+            for result, sharding in zip(results, shardings, strict=True)
         )
 
     def _batch(

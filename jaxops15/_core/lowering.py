@@ -126,8 +126,7 @@ def lower_native(
 
 def _shard_counts(signature: Signature, types: Sequence[Any], call: Call) -> list[int]:
     """Into how many parts explicit mesh axes cut each batch dimension."""
-    unsummed = signature.result_types(types, call.but(sum_axes=()))[0]
-    sharding = mesh_axes.result_sharding(signature, types, unsummed)
+    sharding = mesh_axes.result_shardings(signature, types, call.but(sum_axes=()))[0]
     return [
         math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[i]))
         for i in range(signature.batch_rank(types))

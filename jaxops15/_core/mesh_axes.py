@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from jaxops15._core.signature import Call, Label, Result, Signature
+from jaxops15._core import split_points
+from jaxops15._core.signature import POINTS, Call, Label, Merging, Result, Signature
 
 _Split = dict[Label, tuple[str, ...]]
 
@@ -28,28 +30,50 @@ def is_split(types: Sequence[Any]) -> bool:
     return any(any(a.sharding.spec) for a in types)
 
 
-def result_sharding(signature: Signature, types: Sequence[Any], result: Result) -> Any:
-    spec = _spec(_split(signature, types), result.labels, result.shape)
-    return jax.NamedSharding(_mesh(types), spec)
+def result_shardings(signature: Signature, types: Sequence[Any], call: Call) -> list[Any]:
+    results = signature.result_types(types, call)
+    split, mesh = _split(signature, types, results), _mesh(types)
+    return [jax.NamedSharding(mesh, _spec(split, r.labels, r.shape)) for r in results]
 
 
 def per_shard(
-    function: Callable[..., Any], signature: Signature, operands: Sequence[Array], call: Call
+    function: Callable[..., Any],
+    signature: Signature,
+    operands: Sequence[Array],
+    call: Call,
+    differentiated: bool = False,
 ) -> Any:
-    """Calls `function(*shards, call=...)` on each device, and adds up partial sums."""
+    """Calls `function(*shards, call=...)` on each device, and merges what it gives for parts.
+
+    `differentiated` is for code whose gradient JAX takes, which must not save all the points.
+    """
     types = [jax.typeof(a) for a in operands]
     if not is_split(types):
         return function(*operands, call=call)
 
-    mesh, split = _mesh(types), _split(signature, types)
-    specs = _specs(split, signature, types)
     results = signature.result_types(types, call)
-    summed = [tuple(name for i in split if r.sums_over(i) for name in split[i]) for r in results]
+    mesh, split = _mesh(types), _split(signature, types, results)
+    specs = _specs(split, signature, types)
+    out_specs = [_spec(split, r.labels, r.shape) for r in results]
+    layout = _layout(split, signature, types, results)
+    merged = layout.axes if layout and signature.merging and signature.merging.merge else ()
+    axes = dict.fromkeys(name for names in split.values() for name in names if name not in merged)
+    summed = [tuple(name for name in axes if name not in _names(spec)) for spec in out_specs]
+
+    def evaluate(shards: Sequence[Array], call: Call) -> list[Array]:
+        found = jax.tree.leaves(function(*vary_alike(shards), call=call))
+        # What is traced off the mesh does not say that it varies.
+        return vary_alike([*found, *shards])[: len(found)]
 
     def local(*shards: Array) -> Any:
-        if not any(summed):
+        if not (layout or any(summed)):
             return function(*vary_alike(shards), call=call)
-        partial = jax.tree.leaves(function(*vary_alike(shards), call=call.unrounded()))
+        if layout:
+            partial = split_points.reduce(
+                evaluate, signature, layout, vary_alike(shards), call.unrounded(), differentiated
+            )
+        else:
+            partial = evaluate(shards, call.unrounded())
         totals = zip(map(jax.lax.psum, partial, summed), results, strict=True)
         return signature.pack(total.astype(wanted.dtype) for total, wanted in totals)
 
@@ -58,16 +82,44 @@ def per_shard(
         mesh=mesh,
         axis_names=set(mesh.explicit_axes),
         in_specs=specs,
-        out_specs=signature.pack(_spec(split, r.labels, r.shape) for r in results),
+        out_specs=signature.pack(out_specs),
     )(*_placed(operands, specs))
 
 
 def per_batch(
-    function: Callable[..., Array], text: str, *arrays: Array, splittable: str = ""
+    function: Callable[..., Array],
+    text: str,
+    *arrays: Array,
+    splittable: str = "",
+    merging: Merging | None = None,
+    dtype: Any = None,
 ) -> Array:
-    """Calls plain JAX code that needs the dimensions in the signature `text` whole."""
-    signature, call = Signature(text, splittable), Call(arrays[0].dtype)
-    return per_shard(lambda *shards, call: function(*shards), signature, arrays, call)
+    """Calls plain JAX code that needs the dimensions in the signature `text` whole.
+
+    With `merging`, `dtype` is that of the result. By default it is the first array's.
+    """
+    signature = Signature(text, splittable, merging=merging)
+    call = Call(arrays[0].dtype if dtype is None else dtype)
+
+    def local(*shards: Array, call: Call) -> Array:
+        return function(*shards)
+
+    return per_shard(local, signature, arrays, call, differentiated=True)
+
+
+def cumsum(array: Array) -> Array:
+    """Along the last dimension, which stays split."""
+    axes = _names(jax.typeof(array).sharding.spec[-1])
+
+    def local(share: Array) -> Array:
+        if not axes:
+            return share.cumsum(-1)
+        totals = jax.lax.all_gather(share.sum(-1), axes, axis=share.ndim - 1)
+        owners = jax.lax.broadcasted_iota(jnp.int32, totals.shape, share.ndim - 1)
+        earlier = jnp.where(owners < jax.lax.axis_index(axes), totals, 0)
+        return share.cumsum(-1) + earlier.sum(-1, keepdims=True)
+
+    return per_batch(local, "m->m", array, splittable="m")
 
 
 def agreed(cores: Sequence[str], arrays: Sequence[Array], splittable: str) -> list[Array]:
@@ -131,16 +183,53 @@ def _mesh(types: Sequence[Any]) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def _split(signature: Signature, types: Sequence[Any]) -> _Split:
-    """The mesh axes of each dimension. Where claims conflict, the later one gathers."""
+def _split(signature: Signature, types: Sequence[Any], results: Sequence[Result] = ()) -> _Split:
+    """The mesh axes of each dimension. Where claims conflict, the later one gathers.
+
+    But points that can go around a ring conflict only with the dimensions of their own arrays.
+    """
     split: _Split = {}
-    for label in (*range(signature.batch_rank(types)), *signature.splittable):
-        for a, labels in zip(types, signature.operand_labels(types), strict=True):
-            if label in labels and label not in split and a.shape[labels.index(label)] != 1:
-                names = tuple(jax.tree.leaves(a.sharding.spec[labels.index(label)]))
-                if names and not any(set(names) & set(taken) for taken in split.values()):
+    operands = [*zip(signature.operand_labels(types), types, strict=True)]
+    arrays = [_full(labels, a) for labels, a in (*operands, *((r.labels, r) for r in results))]
+    beside_points = {label for own in arrays if POINTS in own for label in own}
+    # A share of a symbolic size might have fewer points than a kernel is asked for.
+    is_static = not jax.export.is_symbolic_dim(signature.sizes(types).get(POINTS, 0))
+    mergeable = [POINTS] if signature.merging and is_static else []
+    for label in (*range(signature.batch_rank(types)), *signature.splittable, *mergeable):
+        rivals = [i for i in split if i in beside_points or label not in mergeable]
+        for labels, a in operands:
+            if label in _full(labels, a) and label not in split:
+                names = _names(a.sharding.spec[labels.index(label)])
+                if names and not any(set(names) & set(split[i]) for i in rivals):
                     split[label] = names
     return split
+
+
+def _layout(
+    split: _Split, signature: Signature, types: Sequence[Any], results: Sequence[Result]
+) -> split_points.Layout | None:
+    if not (signature.merging and POINTS in split):
+        return None
+    others = {name for label, names in split.items() if label != POINTS for name in names}
+    operands = map(_full, signature.operand_labels(types), types)
+    in_order = [name for name in _mesh(types).axis_names if name in split[POINTS]]
+    return split_points.Layout(
+        axes=split[POINTS],
+        ring=tuple(name for name in in_order if name in others),
+        tiled=tuple(name for name in in_order if name not in others),
+        in_operands=[POINTS in own for own in operands],
+        in_results=[POINTS in _full(r.labels, r) for r in results],
+    )
+
+
+def _full(labels: Sequence[Label], array: Any) -> list[Label]:
+    """The dimensions along which an array is neither broadcast nor summed."""
+    return [label for label, size in zip(labels, array.shape, strict=True) if size != 1]
+
+
+def _names(spec: Any) -> tuple[str, ...]:
+    """The mesh axes of a PartitionSpec, or of one of its entries."""
+    return tuple(jax.tree.leaves([*spec] if isinstance(spec, jax.P) else spec))
 
 
 def _placed(arrays: Sequence[Array], specs: Sequence[jax.P]) -> list[Array]:

@@ -14,6 +14,9 @@ from jaxops15._core.arguments import compute_dtype
 Label = int | str
 Labels = tuple[Label, ...]
 
+# The letter of the rows that a function of pairs reduces over.
+POINTS = "m"
+
 
 class Result(NamedTuple):
     labels: Labels
@@ -84,6 +87,27 @@ class Call:
         return self.but(dtype=compute_dtype(self.dtype))
 
 
+class Merging(NamedTuple):
+    """How a kernel's results for all the points follow from those for each device's share of them.
+
+    The kernel sees a share as if it were all the points. So indices are converted on their way in
+    and out, and those of points that it does not see become the number of those that it does.
+
+    Attributes:
+        indices: The core dimensions of the operands that hold indices of points.
+        merge: `merge(first, second, call, m)` of two shares' results, in any order. Without it,
+            they add up.
+        of_share: `of_share(evaluate, operands, call, m)`, if a share of m points needs more than
+            `evaluate(operands, call)`.
+    """
+
+    indices: str | None = None
+    merge: Callable[[list[Any], list[Any], Call, Any], list[Any]] | None = None
+    of_share: Callable[..., list[Any]] = lambda evaluate, operands, call, _: evaluate(
+        operands, call
+    )
+
+
 class Signature:
     """Core dimensions in the notation of generalised ufuncs, such as "nd,md->nm".
 
@@ -104,6 +128,8 @@ class Signature:
             a loop alone, since XLA copies such an operand if it is needed afterwards.
         announces: An attribute by which the handler tells these operands from those that earlier
             releases saved for the same target.
+        merging: With it, explicit mesh axes may split the points, even those that split the rows
+            of the other side too; see split_points.py.
     """
 
     def __init__(
@@ -116,6 +142,7 @@ class Signature:
         int32: tuple[int, ...] = (),
         in_place: int = 0,
         announces: str = "",
+        merging: Merging | None = None,
     ) -> None:
         self.operands, self.results = (side.split(",") for side in text.split("->"))
         self.splittable = splittable
@@ -124,6 +151,7 @@ class Signature:
         self.folds = folds
         self.in_place = in_place
         self.announces = announces
+        self.merging = merging
 
     def taking(self, *operands: str) -> "Signature":
         """The same with other operands."""

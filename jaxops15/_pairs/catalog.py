@@ -117,7 +117,7 @@ def _mahalanobis(pairs: Pairs) -> Pairs:
         axes = mesh_axes.per_batch(whitening.axes_of_matrix, "dd->dd", pairs.parameter)
     points = pairs.x2.astype(pairs.compute)
     mask = jnp.ones((1,) * (points.ndim - 1), bool) if pairs.mask is None else pairs.mask
-    centre = mesh_axes.per_batch(whitening.centre, "md,m->d", points, mask)[..., None, :]
+    centre = whitening.centre(points, mask)[..., None, :]
     return pairs.rewritten("euclidean", lambda x: rows.projected(x, centre, axes), None)
 
 

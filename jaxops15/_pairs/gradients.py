@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxops15._core import arguments, autodiff, maps, mesh_axes
 from jaxops15._core.kernel import Kernel
-from jaxops15._core.signature import Call
+from jaxops15._core.signature import Call, Merging
 from jaxops15._pairs import kernels, scaling, triangles
 from jaxops15._pairs.metrics import METRICS
 from jaxops15._pairs.rows import unit
@@ -119,9 +119,7 @@ def to_neighbours(
     """
 
     def gathered(indices: Array, x1: Array, x2: Array, *more: Array) -> Array:
-        # Rows of a half type would round their gradient's sum at every step.
         points = jnp.pad(x2, [(0, 0)] * (x2.ndim - 2) + [(0, 1), (0, 0)])
-        points = points.astype(call.dtype) if jnp.issubdtype(x2.dtype, jnp.floating) else points
         excess = indices.size - math.prod(x2.shape[:-1])
         is_early = to_unit and (jax.export.is_symbolic_dim(excess) or excess > 0)
         points = unit(points, None) if is_early else points  # Whichever are fewer are normalised.
@@ -135,9 +133,19 @@ def to_neighbours(
         distances = kernels.paired(*operands, call=call)[..., 0, 0]
         return jnp.where(indices < x2.shape[-2], distances, 0)
 
+    # Rows of a half type would round their gradient's sum at every step.
+    x1, x2 = (
+        a.astype(call.dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a for a in (x1, x2)
+    )
     core, more = ("ud", weights) if moves is None else ("nkd", [moves])
+    # A device gives 0 for the points that it lacks, so the results add up.
     return mesh_axes.per_batch(
-        gathered, f"nk,nd,md,{core}->nk", indices, x1, x2, *more, splittable="n"
+        gathered,
+        f"nk,nd,md,{core}->nk",
+        *(indices, x1, x2, *more),
+        splittable="n",
+        merging=Merging(indices="nk"),
+        dtype=call.dtype,
     )
 
 

@@ -12,7 +12,7 @@ from jax import Array
 from jaxops15._core import autodiff
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Fold, Signature
-from jaxops15._pairs import reference, scratch, triangles
+from jaxops15._pairs import merging, reference, scratch, triangles
 
 
 def _folds(x1: int) -> list[Fold]:
@@ -83,6 +83,7 @@ neighbours = Kernel(
         indices=(1,),
         folds=[Fold("n", 0, unless="spans")],
         announces="exclusions",
+        merging=merging.NEAREST,
     ),
     reference.neighbours,
     scratch.for_neighbours,

@@ -41,6 +41,14 @@ def first_k(
     return [values, jnp.where(found, index, none), *(jnp.where(found, a, 0) for a in rest)]
 
 
+def merged(first: Sequence[Array], second: Sequence[Array], none: Any) -> list[Array]:
+    """The first k of two lists of k, each as `first_k` gives them."""
+    values, *labels = (jnp.concatenate(both, -1) for both in zip(first, second, strict=True))
+    none = jnp.asarray(none, labels[0].dtype)
+    kept = first_k(first[0].shape[-1], -1, none, labels[0] == none, values, *labels)
+    return [a.squeeze(-2) for a in kept]
+
+
 def greatest(dtype: Any) -> Any:
     return jnp.inf if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).max
 

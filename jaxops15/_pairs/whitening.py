@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops15._core import mesh_axes
+from jaxops15._core.signature import Merging
 from jaxops15._pairs.scaling import unit_factor
 
 # The rows whose median is the centre. More find it better, and cost a pass over a mask each.
@@ -152,10 +154,15 @@ def centre(x: Array, mask: Array) -> Array:
     x = jnp.where(jnp.isfinite(x) & mask[..., None], jax.lax.stop_gradient(x), jnp.nan)
     if x.shape[-2] in (0, 1):
         return jnp.nansum(x, -2)
-    ranks = jnp.isfinite(x).all(-1).cumsum(-1, x.dtype)[..., None]
+    ranks = mesh_axes.cumsum(jnp.isfinite(x).all(-1).astype(x.dtype))[..., None]
     fractions = jnp.expand_dims(
         jnp.arange(0.5, _SAMPLE, dtype=x.dtype) / _SAMPLE, range(x.ndim - 1)
     )
-    chosen = (ranks <= ranks[..., -1:, :] * fractions).sum(-2)
-    sample = jnp.take_along_axis(x, chosen[..., None], -2, mode="clip")
+    chosen = (ranks <= ranks.max(-2, keepdims=True) * fractions).sum(-2)
+    chosen = jnp.minimum(chosen, jnp.asarray(x.shape[-2] - 1, chosen.dtype))
+
+    def take(rows: Array, places: Array) -> Array:
+        return jnp.take_along_axis(rows, places[..., None], -2, mode="fill", fill_value=0)
+
+    sample = mesh_axes.per_batch(take, "md,s->sd", x, chosen, merging=Merging(indices="s"))
     return jnp.nan_to_num(jnp.sort(sample, -2)[..., _SAMPLE // 2, :])

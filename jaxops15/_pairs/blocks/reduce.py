@@ -38,10 +38,16 @@ class _Blocks:
     def reduce(self, operands: Sequence[Array], whole_axes: int) -> list[State]:
         formula, pairs = self.reduction.formula, self.reduction.pairs(operands)
         extents = [*self.reduction.batch(operands), *pairs.sizes.values()]
+        # Results count among the rows that this device has, as those of compiled steps do.
+        places = jnp.arange(pairs.sizes["m"], dtype=pairs.y_indices.dtype)
+        places = arguments.with_rank(places, pairs.rank + 1)
 
         def visit(tile: Tile, states: list[State]) -> list[State]:
             own = [*map(tile.cut, operands, formula.roles)]
-            parts = self._of_near_pairs(own) if pairs.near else self._of_all_pairs(own, tile)
+            if pairs.near:
+                parts = self._of_near_pairs(own)
+            else:
+                parts = self._of_all_pairs(own, tile, tile.cut(places, Role.Y))
             if tile.is_whole:
                 return parts
             return [
@@ -99,7 +105,7 @@ class _Blocks:
         merged = self._reducer(role).merge(tuple(tile.cut(a, role) for a in state), part)
         return tuple(tile.pasted(a, role, new) for a, new in zip(state, merged, strict=True))
 
-    def _of_all_pairs(self, operands: Sequence[Array], tile: Tile) -> list[State]:
+    def _of_all_pairs(self, operands: Sequence[Array], tile: Tile, places: Array) -> list[State]:
         formula, pairs = self.reduction.formula, self.reduction.pairs(operands)
         rank, found = pairs.rank, self._on_tile(operands, tile)
 
@@ -110,7 +116,7 @@ class _Blocks:
                 return SUM.of_total(values.reshape(*leading, *values.shape))
             axes = [rank + axis for axis in sorted(self.reduction.summed[i])]
             axes += sorted({rank, rank + 1} - {*tiles.axes_of(role, rank)})
-            indices = jnp.expand_dims(pairs.y_indices, (rank, *range(rank + 2, values.ndim)))
+            indices = jnp.expand_dims(places, (rank, *range(rank + 2, values.ndim)))
             state = self._reducer(role).along(values, counted(found, values), [indices], axes)
             return tuple(a.reshape((*leading, *a.shape[rank + 2 :])) for a in state)
 

@@ -68,8 +68,14 @@ class _ReductionKernel(Kernel):
         with jax.enable_x64(call.needs_x64):
             plan = _plan(reduction, platform, ctx) if platform else []
 
+        def steps_of_share(shards: Sequence[Array]) -> Sequence[State]:
+            m = reduction.pairs(shards).sizes["m"]
+            if _keeps_more_than(m, reduction):
+                return blocks.reduce(reduction, shards, backends.kind_of(ctx, platform))
+            return passes.reduce(reduction, plan, shards)
+
         def by_steps(*arrays: Array) -> Any:
-            return self._per_shard(functools.partial(passes.reduce, reduction, plan), arrays, call)
+            return self._per_shard(steps_of_share, arrays, call)
 
         def by_blocks(*arrays: Array, call: Call = call, block_rank: int = 0) -> Any:
             own = backends.kind_of(ctx, platform)
@@ -90,6 +96,11 @@ class _ReductionKernel(Kernel):
 
 
 _kernel = functools.cache(_ReductionKernel)
+
+
+def _keeps_more_than(m: Any, reduction: Reduction) -> bool:
+    """The steps' handlers keep no more values than a device has rows of y."""
+    return not jax.export.is_symbolic_dim(m) and getattr(reduction.reducer, "k", 0) > m
 
 
 def _plan(reduction: Reduction, platform: str, ctx: Any) -> list[passes.Pass]:

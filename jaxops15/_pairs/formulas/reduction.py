@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops15._core.signature import Call, Result, Signature
+from jaxops15._core.signature import Call, Merging, Result, Signature
 from jaxops15._pairs.formulas import formula as formulas
 from jaxops15._pairs.formulas.formula import Formula, Outcome, Role
 from jaxops15._pairs.formulas.pairs import Pairs, roles_of
@@ -30,6 +30,7 @@ class Reducer(abc.ABC):
     """What is kept of a value. It must not depend on the order in which the pairs come."""
 
     name: ClassVar[str]  # As compiled steps know it.
+    indices: ClassVar[tuple[int, ...]] = ()  # Which of its results are indices of rows of y.
 
     @abc.abstractmethod
     def results(self, value: Any, pairs: Pairs) -> list[jax.ShapeDtypeStruct]:
@@ -49,6 +50,10 @@ class Reducer(abc.ABC):
     @abc.abstractmethod
     def finish(self, state: State, pairs: Pairs) -> State:
         """The results."""
+
+    def merge_results(self, first: State, second: State, m: Any) -> State:
+        """Of two devices, which each have some of the m rows of y."""
+        return self.merge(first, second)
 
     @abc.abstractmethod
     def tangents(
@@ -174,9 +179,12 @@ class Reduction:
             for role, value in zip(formula.destinations, formula.values, strict=True)
             for result in self.reducer.results(value, pair)
         ]
-        # A device's part of a sum can be added to the others'. A tree is of all the points.
-        splittable = "nm" if self.reducer.name == "sum" and not pair.near else "n"
-        return _signature(f"{','.join(operands)}->{','.join(results)}", splittable)
+        text, adds = f"{','.join(operands)}->{','.join(results)}", self.reducer.name == "sum"
+        if pair.near:  # A tree is of all the points.
+            return _signature(text, "n")
+        positions = self.by_value(range(len(results)))
+        indices = tuple(own[i] for own in positions for i in self.reducer.indices)
+        return _signature(text, "n", indices, merging=Merging(merge=None if adds else _merged))
 
 
 def _twins(operands: Sequence[Array], roles: Sequence[Role]) -> tuple[tuple[int, int], ...]:
@@ -189,6 +197,12 @@ def _twins(operands: Sequence[Array], roles: Sequence[Role]) -> tuple[tuple[int,
 
 def reduction_of(call: Call) -> Reduction:
     return dict(call.attributes)["reduction"]
+
+
+def _merged(first: list[Array], second: list[Array], call: Call, m: Any) -> list[Array]:
+    reduction = reduction_of(call)
+    both = zip(reduction.by_value(first), reduction.by_value(second), strict=True)
+    return [a for own in both for a in reduction.reducer.merge_results(*own, m)]
 
 
 class _Signature(Signature):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops15._core import mesh_axes
-from jaxops15._core.signature import Call, Signature
+from jaxops15._core.signature import Call, Merging, Signature
 from jaxops15._pairs import segments
 from jaxops15._pairs.formulas.formula import Outcome, Role
 from jaxops15._pairs.formulas.pairs import Pairs
@@ -104,9 +104,11 @@ def _one_by_one(
         return result.reshape(*result.shape[:rank], *indices.shape[rank:])
 
     core = reduction.by_value(signature.results)[value][0]
-    whole = Signature(f"{','.join([*[core] * len(labels), *signature.operands])}->{core}", "n")
+    text = f"{','.join([*[core] * len(labels), *signature.operands])}->{core}"
+    # A device gives 0 for the rows of y that it lacks, so the results add up.
+    whole = Signature(text, "n", merging=signature.merging and Merging(indices=core))
     call = Call(formula.values[value].dtype)
-    return mesh_axes.per_shard(local, whole, [*labels, *operands], call)
+    return mesh_axes.per_shard(local, whole, [*labels, *operands], call, differentiated=True)
 
 
 def _shifts(pairs: Pairs, numbers: Sequence[Array], shape: Sequence[Any]) -> Array:

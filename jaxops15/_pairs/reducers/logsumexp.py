@@ -23,6 +23,11 @@ def shifted(logits: Array, axes: int | Sequence[int]) -> tuple[Array, Array]:
     return shift, jnp.exp(logits - shift)
 
 
+def rescaling(old: Array, new: Array) -> Array:
+    """What sums must be scaled by when their shift rises."""
+    return jnp.where(old == new, 1, jnp.exp(old - new))
+
+
 def log_total(shift: Array, total: Array) -> Array:
     empty = total == 0
     total = jnp.where(empty | (shift == jnp.inf), 1, total)
@@ -49,7 +54,7 @@ class LogSumExp(Reducer):
         shift = jnp.maximum(first[0], second[0])
 
         def moved(own: Array, *sums: Array) -> State:
-            return tuple(a * jnp.where(own == shift, 1, jnp.exp(own - shift)) for a in sums)
+            return tuple(a * rescaling(own, shift) for a in sums)
 
         return shift, *SUM.merge(moved(*first), moved(*second))
 

@@ -1,7 +1,6 @@
 """The k smallest values."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from jax import Array
 
 from jaxops15._pairs.formulas.pairs import Pairs
 from jaxops15._pairs.formulas.reduction import Labels, Reduce, Reducer, Reduction, State
-from jaxops15._pairs.ordering import first_k, greatest
+from jaxops15._pairs.ordering import first_k, greatest, merged
 from jaxops15._pairs.reducers import chosen
 
 
@@ -24,6 +23,7 @@ class Smallest(Reducer):
     """
 
     name = "smallest"
+    indices = (1,)
     k: int = 1
 
     def results(self, value: Any, pairs: Pairs) -> list[jax.ShapeDtypeStruct]:
@@ -41,10 +41,17 @@ class Smallest(Reducer):
         return (*first_k(self.k, axis, greatest(labels[0].dtype), ~counts, values, *labels),)
 
     def merge(self, first: State, second: State) -> State:
-        join = functools.partial(jnp.concatenate, axis=-1)
-        values, *labels = map(join, zip(first, second, strict=True))
-        kept = self.along(values, labels[0] != greatest(labels[0].dtype), labels, [-1])
-        return tuple(a.squeeze(-2) for a in kept)
+        return (*merged(first, second, greatest(first[1].dtype)),)
+
+    def merge_results(self, first: State, second: State, m: Any) -> State:
+        # The values are taken by their places, since JAX cannot differentiate `merged`.
+        values = jnp.concatenate([first[0], second[0]], -1)
+        places = jnp.split(
+            jax.lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1), 2, -1
+        )
+        first, second = jax.lax.stop_gradient((first, second))
+        kept, indices, taken = merged([*first, places[0]], [*second, places[1]], m)
+        return jnp.where(indices < m, jnp.take_along_axis(values, taken, -1), kept), indices
 
     def finish(self, state: State, pairs: Pairs) -> State:
         values, indices, *images = state

@@ -45,7 +45,8 @@ def reduce(plain: Reduce, reduction: Reduction, operands: Sequence[Array]) -> li
         found = _Stages(plain, reduction, plan, shards).results()
         return reduction.signature.pack(jax.tree.leaves(found))
 
-    found = mesh_axes.per_shard(local, reduction.signature, operands, reduction.as_call())
+    call = reduction.as_call()
+    found = mesh_axes.per_shard(local, reduction.signature, operands, call, differentiated=True)
     return reduction.by_value(jax.tree.leaves(found))
 
 
