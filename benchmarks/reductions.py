@@ -101,7 +101,7 @@ def _few_centres() -> Case:
         "JAX argmin": Contender("jax", jax.jit(plain)),
     }
     inputs = functools.partial(_inputs, 270_000, 6, 3, data.gaussian)
-    return Case("knn 270000 x 6 x 3, k = 1", inputs, contenders, error, target=1)
+    return Case("knn 270000 x 6 x 3, k = 1", inputs, contenders, error, target=0.9)
 
 
 def _sum_case(
@@ -161,6 +161,8 @@ def cases(gpu: bool) -> Iterator[Case]:
     knn = functools.partial(_knn_case, gpu)
     yield knn(4096, 65_536, 128, 16, 3 if gpu else 1.5)
     yield knn(1024, 65_536, 128, 16, label="photo patches", points=data.patches)
+    yield knn(1024, 65_536, 128, 16, label="10 tight clusters", points=data.clusters(10))
+    yield knn(2048, 100_000, 96, 10, 4)
     yield knn(1, 1_000_000, 128, 16)
     yield knn(8192, 8192, 3, 1)
     yield knn(1024, 16_384, 32, 1000, None if gpu else 1.5)

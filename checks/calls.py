@@ -116,8 +116,8 @@ class _SavedCall(NamedTuple):
 
 @functools.cache
 def _saved_call(name: str) -> _SavedCall:
-    """The first Euclidean one, with the operands of the longest."""
-    is_extended = HANDLED[name].signature.announces and name not in _SUMMARIES
+    """The first Euclidean one, or else the first, with the operands of the longest."""
+    is_extended = HANDLED[name].signature.announces and name not in (*_SUMMARIES, "knn_of_raw")
     file = f"{target('tree_pairs_v2')}.choices" if is_extended else target(name)
     with np.load(_SAVED / f"{file}.npz") as saved:
         lines = jax.export.deserialize(bytearray(saved["program"])).mlir_module().splitlines()
@@ -126,7 +126,7 @@ def _saved_call(name: str) -> _SavedCall:
     for call in calls:  # Random spans or columns would have no defined result.
         for attribute in "spans", "by_columns", "mutual":
             call.attributes.pop(attribute, None)
-    first = next(c for c in calls if c.attributes.get("metric", "euclidean") == "euclidean")
+    first = min(calls, key=lambda c: c.attributes.get("metric", "euclidean") != "euclidean")
     return first._replace(operands=max((c.operands for c in calls), key=len))
 
 
@@ -167,6 +167,8 @@ def valid_call(
     if name in _SUMMARIES:  # Two of them take the queries for the points, and need every index.
         sizes |= {"n": sizes["m"], "o": sizes["m"], "b": 3, "e": 4}
         patterns[5] = np.arange(max(sizes["m"], 1))
+    if name in ("knn_of_raw", "rounded_rows"):
+        sizes |= {"w": -(-sizes["d"] // 4), "s": 3, "x": 1}
     if name == "dense_histogram":
         sizes |= {"o": sizes["n"], "t": 2, "b": 3, "e": 4}
     if name == "tree_stretch":  # Its batch is a core dimension, and its first query fills it.

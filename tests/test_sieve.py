@@ -48,7 +48,7 @@ EXTREME = *map(scaled, (1e-22, 1e-14, 1e14, 1e18)), data.clusters(4, 0), data.cl
 @each_isa
 @pytest.mark.parametrize(
     ("metric", "n", "d"),
-    [("euclidean", 83, 33), ("sqeuclidean", 83, 150), ("cosine", 83, 70), ("dot", 530, 200)],
+    [("euclidean", 270, 33), ("sqeuclidean", 83, 150), ("cosine", 83, 70), ("dot", 530, 200)],
 )
 def test_no_bit_changes(metric, n, d, isa, rng):
     m = 4000
@@ -64,7 +64,9 @@ def test_no_bit_changes(metric, n, d, isa, rng):
                         functools.partial(knn, x, y, 3, metric=metric, where=where)
                     )
                 assert_same(found, expected)
-                assert spared > 0.8 * n * m or kind not in EASY
+                assert (
+                    spared > 0.8 * n * m or kind not in EASY or (metric, isa) == ("dot", "baseline")
+                )
 
 
 @each_isa

@@ -92,6 +92,15 @@ def test_a_device_holds_only_its_share_in_the_gradient_too(name, layout, rng):
     assert "all-gather" not in text
 
 
+@pytest.mark.parametrize("layout", ["ring", "points alone"])
+def test_an_index_stays_split(layout, rng):
+    def search(x, y, b):
+        return jaxops15.knn(x, jaxops15.build_index(y, metric="cosine", where=b > 0), 3).distances
+
+    args = arguments(rng, 20)
+    assert "all-gather" not in split(value_and_gradients(search), args, layout)
+
+
 @pytest.mark.parametrize("name", ["knn", "mean"])
 @pytest.mark.halved
 def test_sides_that_different_axes_split(name, rng):

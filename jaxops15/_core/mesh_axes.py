@@ -1,6 +1,5 @@
 """Explicit and manual mesh axes, which are part of an array's type."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -139,12 +138,6 @@ def agreed(cores: Sequence[str], arrays: Sequence[Array], splittable: str) -> li
 def splits(array: Array, axes: Iterable[int]) -> bool:
     """Whether explicit mesh axes split any of these dimensions."""
     return any(jax.typeof(array).sharding.spec[i] for i in axes)
-
-
-def parts_of(array: Array, axis: int) -> int:
-    """Into how many parts explicit mesh axes cut a dimension."""
-    sharding = jax.typeof(array).sharding
-    return math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis]))
 
 
 def gathered(array: Array, axes: Sequence[int] = (-1,)) -> Array:

@@ -1,5 +1,7 @@
 """Points as the CPU's sieve takes them, after src/cpu/pairs/sieve/rounding.h."""
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -7,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops15._core import mesh_axes
+from jaxops15._core import arguments, mesh_axes
 from jaxops15._core.kernel import Kernel
-from jaxops15._core.signature import Call, Signature
+from jaxops15._core.signature import Call, Merging, Signature
 from jaxops15._pairs import gradients, kernels, rows
 
 METRICS = "euclidean", "sqeuclidean", "cosine", "dot"
 
 # The sieve serves rows of so many features.
 _FEATURES = range(16, (1 << 16) + 1)
-# The centre is the median of this many rows, or the mean of such medians over the devices.
+# The centre is the median of this many rows.
 _SAMPLE = 81
 
 _RUN_WORDS, _GREATEST_BYTE, _LONGEST_HALF_RUN, _LEAST_NORM = 16, 127, 253, 2.0**-50
@@ -53,20 +55,22 @@ def _words_of(d: Any) -> Any:
 def of(points: Array, present: Array, metric: str) -> Rounded:
     """Of float32 or half rows (..., m, d), and their mask of the same batch rank."""
 
-    def share_of_centre(points: Array, present: Array) -> Array:
-        m = points.shape[-2]
-        places = jnp.arange(_SAMPLE) * ((m + _SAMPLE - 1) // _SAMPLE) % m
-        sample = points[..., places, :].astype(jnp.float32)
-        sample = rows.unit(sample, None) if metric == "cosine" else sample
-        usable = (present[..., places] & jnp.isfinite(sample).all(-1))[..., None]
-        median = jnp.nan_to_num(jnp.nanmedian(jnp.where(usable, sample, jnp.nan), -2))
-        return median / devices
+    def take(points: Array, present: Array, places: Array) -> Array:
+        taken, is_present = (
+            jnp.take_along_axis(a, places[..., None], -2, mode="fill", fill_value=fill)
+            for a, fill in ((points, 0), (present[..., None], True))
+        )
+        return jnp.where(is_present, taken.astype(jnp.float32), jnp.nan)
 
-    points = jax.lax.stop_gradient(points)
-    devices = mesh_axes.parts_of(points, -2)
-    centre = mesh_axes.per_batch(share_of_centre, "md,m->d", points, present, splittable="m")[
-        ..., None, :
-    ].astype(np.float32)
+    points, m = jax.lax.stop_gradient(points), points.shape[-2]
+    places = jnp.arange(_SAMPLE) * ((m + _SAMPLE - 1) // _SAMPLE) % m
+    given = points, present, arguments.with_rank(places, present.ndim)
+    sample = mesh_axes.per_batch(
+        take, "md,m,s->sd", *given, merging=Merging(indices="s"), dtype=np.dtype(np.float32)
+    )
+    sample = rows.unit(sample, None) if metric == "cosine" else sample
+    finite = jnp.where(jnp.isfinite(sample), sample, jnp.nan)
+    centre = jnp.nan_to_num(jnp.nanmedian(finite, -2, keepdims=True))
     call = Call(np.dtype(np.float32)).with_attributes(metric=metric)
     return Rounded(centre, *rounding(points, centre, call=call))
 
@@ -98,7 +102,7 @@ def _rounding(points: Array, centre: Array, *, metric: str, sum_axes: tuple) -> 
     summaries = jnp.concatenate([scale, length, moved], -1)[..., 0, :]
     unknown = jnp.expand_dims(jnp.array([0, 0, jnp.inf], jnp.float32), range(summaries.ndim - 1))
     shifted = (whole + 128).astype(jnp.int32)
-    words = sum(shifted[..., byte, :] << 8 * byte for byte in range(4))
+    words = functools.reduce(operator.or_, (shifted[..., i, :] << 8 * i for i in range(4)))
     return [words, jnp.where((length + moved)[..., 0] < 1 / _LEAST_NORM, summaries, unknown)]
 
 

@@ -117,7 +117,8 @@ def _round(spec: Spec, points: Array, where: Any) -> tuple[Array | None, tuple[A
     dtype = operands.result_type(spec, [points], 1)[0].unrounded().dtype
     if dtype != np.float32 or not rounded.serves(points.shape[-1]) or 0 in points.shape:
         return mask, ()
-    return mask, (*rounded.of(*arguments.as_operands(dtype, points), present, spec.metric),)
+    (points,) = arguments.as_operands(dtype, points)
+    return mask, (*rounded.of(points, present, spec.metric),)
 
 
 def _points_of(index: Index, points: Any) -> Points:
