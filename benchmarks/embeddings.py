@@ -37,7 +37,7 @@ def _with_kept(
     build: Callable[[Any], Any], search: Callable[[Any, Any], Any]
 ) -> Callable[..., Any]:
     """Its first call, which is not timed, builds what the others search."""
-    kept = []
+    kept: list[Any] = []
 
     def call(queries: Any, points: Any) -> Any:
         if not kept:

@@ -180,7 +180,7 @@ def valid_call(
         patterns = {signature.in_place + 1: np.arange(max(sizes["m"], 1)) // 2 - 1}
 
     dtypes = [*(_DTYPES.get(kind, dtype) for kind in saved.operands), dtype]  # Weights may follow.
-    weighted = weighted or name == "kernel_sum_vjp_w"
+    weighted = weighted or name in ("kernel_sum_vjp_w", "rounded_rows")
     operands = tuple(
         ShapeDtypeStruct(
             (*batch, *(sizes[letter] for letter in core)),
