@@ -106,6 +106,25 @@ def test_shapes_across_the_edges_of_tiles(function, options, shape, native, rng)
     assert_as_in_float64(function, sample(rng, *shape), **options)
 
 
+@each([CASES[6]])
+@pytest.mark.arithmetic
+def test_products_of_long_rows_over_several_chunks(function, options, native, rng):
+    """Features and channels both fill product tiles and leave a rest."""
+    assert_as_in_float64(function, sample(rng, 200, 210, 135, 7), **options)
+
+
+@pytest.mark.arithmetic
+def test_a_query_without_a_cotangent_spoils_no_product(native, rng):
+    x, y, *_ = sample(rng, 70, 70, 13)
+    g = jnp.ones(70).at[3].set(0)
+
+    @jax.jit
+    def gradient(x):
+        return jax.vjp(lambda y: jaxops15.kernel_logsumexp(x, y, metric="dot"), y)[1](g)
+
+    assert_trees_close(gradient(x.at[3].set(NAN)), gradient(x), 1e-6)
+
+
 @each(REDUCTIONS)
 def test_every_dtype_meets_the_bound(function, options, dtype, native, rng):
     x, y, log_weights, scale, v = args = sample(rng, 20, 300, dtype=dtype)

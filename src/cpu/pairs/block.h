@@ -3,6 +3,9 @@
 
 #include "cpu/pairs/pack.h"
 
+// For a tile's inner loop, whose counting would otherwise take turns from its arithmetic.
+#define JAXOPS_UNROLL_TWICE _Pragma("GCC unroll 2")
+
 namespace jaxops::cpu {
 
 // A register tile is kTileRows x kTileVectors accumulators, which leaves registers for a vector

@@ -27,11 +27,14 @@ JAXOPS_INLINE void reduce_tile(const Metric& metric, const typename Measure<T>::
                                Put put) {
   constexpr int kWidth = kVectors * kLanes<T>;
   Pack<Pack<StateOf<Metric, Vec<T>>, kVectors>, kRows> states{};
-  auto sources = broadcast_sources<kVectors>(tile.x.first);
+  // A step of one instruction has no time for a load of its own, so a row's vectors share one.
+  constexpr int kSources = Metric::kCost == 1 ? 1 : kVectors;
+  auto sources = broadcast_sources<kSources>(tile.x.first);
   const int64_t x_stride = tile.x.stride, stride = tile.stride;
   const T* scales = tile.scales;
   const T* y = tile.y;
   const auto take = [&](auto& into, int depth) __attribute__((always_inline)) {
+    JAXOPS_UNROLL_TWICE
     for (const T* end = y + depth * kWidth; y != end; y += kWidth) {
       const Vec<T> scale = TakesWeights<Metric> ? splat<Vec<T>>(*scales++) : Vec<T>{};
       JAXOPS_UNROLL
@@ -40,11 +43,11 @@ JAXOPS_INLINE void reduce_tile(const Metric& metric, const typename Measure<T>::
         for (int v = 0; v < kVectors; ++v) {
           // Metrics are symmetric, and only the subtrahend can be broadcast from memory.
           take_feature(metric, into[r][v], load(y + v * kLanes<T>),
-                       broadcast(sources[v] + r * x_stride), scale);
+                       broadcast(sources[v % kSources] + r * x_stride), scale);
         }
       }
       JAXOPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) ++sources[v];
+      for (int v = 0; v < kSources; ++v) ++sources[v];
     }
   };
   if constexpr (kPlainTerms<Metric> == kDepth) {

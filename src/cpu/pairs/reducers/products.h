@@ -2,8 +2,11 @@
 // column.
 #pragma once
 
+#include <cstring>
+
 #include "cpu/pairs/reducers/sums.h"
 #include "ops/metrics/careful.h"
+#include "ops/metrics/ratios.h"
 
 namespace jaxops::cpu {
 
@@ -37,36 +40,74 @@ struct Pull {
   template <class Metric>
   void run(const Metric& metric) const {
     static_assert(Metric::kWeights == 1);
-    for (int lane = 0, step; lane < width; lane += step) {
-      const bool wide = lane + kPanelWidth<T> <= width;
-      step = wide ? kPanelWidth<T> : kLanes<T>;
-      int64_t k = 0;
+    int64_t done = 0;
+    if constexpr (kIsProduct<Metric>) done = multiply(metric);
+    for (int lane = 0; lane < width; lane = after(lane)) {
+      int64_t k = done;
       for (; k + kColumns <= columns; k += kColumns)
-        wide ? tile<kColumns, kTileVectors>(metric, k, lane) : tile<kColumns, 1>(metric, k, lane);
-      for (; k < columns; ++k)
-        wide ? tile<1, kTileVectors>(metric, k, lane) : tile<1, 1>(metric, k, lane);
+        cover<kColumns>(metric, {other.first + k, other.stride}, k, lane);
+      for (; k < columns; ++k) cover<1>(metric, {other.first + k, other.stride}, k, lane);
     }
   }
 
  private:
+  using V = Vec<T>;
   // A tile holds its own values as well as their sums.
   static constexpr int kColumns = 3;
+  // A slope without the own row makes this a matrix product, whose tile has room for more sums.
+  template <class Metric>
+  static constexpr bool kIsProduct =
+      std::is_same_v<Metric, Linear<false>> || std::is_same_v<Metric, Dot<T>>;
+
+  // Takes the columns that fill a product's tiles, and returns their number. Those read a copy,
+  // since rows that are a power of two apart evict each other from the first-level cache.
+  template <class Metric>
+  int64_t multiply(const Metric& metric) const {
+    T copy[kBlockRows][kTileRows];
+    int64_t k = 0;
+    for (; k + kTileRows <= columns; k += kTileRows) {
+      for (int j = 0; j < rows; ++j) std::memcpy(copy[j], other[j] + k, sizeof copy[j]);
+      for (int lane = 0; lane < width; lane = after(lane))
+        cover<kTileRows>(metric, {copy[0], kTileRows}, k, lane);
+    }
+    return k;
+  }
+
+  bool is_wide(int lane) const { return lane + kPanelWidth<T> <= width; }
+  int after(int lane) const { return lane + (is_wide(lane) ? kPanelWidth<T> : kLanes<T>); }
+
+  // `values` has the other rows from column k on.
+  template <int kHeight, class Metric>
+  JAXOPS_INLINE void cover(const Metric& metric, Strided<T> values, int64_t k, int lane) const {
+    is_wide(lane) ? tile<kHeight, kTileVectors>(metric, values, k, lane)
+                  : tile<kHeight, 1>(metric, values, k, lane);
+  }
 
   template <int kHeight, int kVectors, class Metric>
-  __attribute__((noinline)) void tile(const Metric metric, int64_t k, int lane) const {
-    Vec<T> totals[kHeight][kVectors] = {};
-    const T *b = other.first + k, *pairs = weights + lane;
+  __attribute__((noinline)) void tile(const Metric metric, Strided<T> values, int64_t k,
+                                      int lane) const {
+    V totals[kHeight][kVectors];
+    const T *b = values.first, *pairs = weights + lane;
+    const int stride = width;
+    // Zeros that the compiler can see would become a call of memset, which is slow to start.
+    JAXOPS_UNROLL
+    for (int i = 0; i < kHeight * kVectors; ++i)
+      totals[i / kVectors][i % kVectors] = in_register(V{});
     for (int top = 0; top < rows; top += kPlainRows) {
-      Pack<Pack<Vec<T>, kVectors>, kHeight> terms{};
-      for (int j = std::min(kPlainRows, rows - top); j > 0;
-           --j, b += other.stride, pairs += width) {
+      Pack<Pack<V, kVectors>, kHeight> terms{};
+      JAXOPS_UNROLL_TWICE
+      for (const T* end = pairs + std::min(kPlainRows, rows - top) * stride; pairs != end;
+           b += values.stride, pairs += stride) {
+        Pack<V, kVectors> of_pairs;
+        JAXOPS_UNROLL
+        for (int v = 0; v < kVectors; ++v) of_pairs[v] = load(pairs + v * kLanes<T>);
         JAXOPS_UNROLL
         for (int c = 0; c < kHeight; ++c) {
           JAXOPS_UNROLL
           for (int v = 0; v < kVectors; ++v) {
             terms[c][v] =
-                metric.pull(terms[c][v], {load(pairs + v * kLanes<T>)},
-                            own_values<Metric>(k + c, lane + v * kLanes<T>), splat<Vec<T>>(b[c]));
+                metric.pull(terms[c][v], {of_pairs[v]},
+                            own_values<Metric>(k + c, lane + v * kLanes<T>), broadcast(b + c));
           }
         }
       }
@@ -80,22 +121,25 @@ struct Pull {
   }
 
   template <class Metric>
-  JAXOPS_INLINE Vec<T> own_values(int64_t k, int lane) const {
-    return std::is_same_v<Metric, Linear<false>> ? Vec<T>{} : load(own + k * width + lane);
+  JAXOPS_INLINE V own_values(int64_t k, int lane) const {
+    return kIsProduct<Metric> ? V{} : load(own + k * width + lane);
   }
 
   template <class Metric>
-  __attribute__((noinline)) void add(const Metric& metric, int64_t k, int lane,
-                                     Vec<T> terms) const {
-    if (any(~is_finite(terms))) [[unlikely]] {
-      Compensated<Vec<T>> careful;
-      for (int j = 0, at = lane; j < rows; ++j, at += width) {
-        careful.add(careful_term(metric, load(g + at), own_values<Metric>(k, lane),
-                                 splat<Vec<T>>(other[j][k]), load(distances + at)));
-      }
-      terms = is_finite(terms) ? terms : careful.total;
-    }
+  JAXOPS_INLINE void add(const Metric& metric, int64_t k, int lane, V terms) const {
+    if (any(~is_finite(terms))) [[unlikely]]
+      terms = is_finite(terms) ? terms : careful_sum(metric, k, lane);
     sums.at(first + k, lane).add(factors ? terms * factors[k] : terms);
+  }
+
+  template <class Metric>
+  __attribute__((noinline)) V careful_sum(const Metric& metric, int64_t k, int lane) const {
+    Compensated<V> sum;
+    for (int j = 0, at = lane; j < rows; ++j, at += width) {
+      sum.add(careful_term(metric, load(g + at), own_values<Metric>(k, lane), splat<V>(other[j][k]),
+                           load(distances + at)));
+    }
+    return sum.total;
   }
 };
 
