@@ -18,6 +18,12 @@ class DistanceChunks {
         filler_(constants),
         values_(most_rows * share.width) {
     if (expansion) products_.emplace(*expansion, share, most_rows);
+    const int64_t own_size = problem.d * share.width;
+    // Weights are prepared along with the columns, for one run of features at a time.
+    if (!expansion && constants.tiled && !constants.measure->weighted && problem.d > kDepth &&
+        own_size * int64_t{sizeof(T)} <= kMostPackedBytes) {
+      packed_ = allocate<T>(own_size);
+    }
   }
 
   // `own` begins with the share's rows, and `others` with row `first` of the chunk. Other row j
@@ -30,15 +36,23 @@ class DistanceChunks {
                       problem_.d,
                       chunk.count,
                       std::min(chunk.width, own_count_ - chunk.lane)};
-    products_ ? products_->compute(block, again) : filler_.compute(block, again);
+    if (products_) {
+      products_->compute(block, again);
+    } else {
+      packed_ ? filler_.compute_with(packed_.get(), block, again) : filler_.compute(block, again);
+    }
     return values_.data();
   }
 
  private:
+  // Every strip reads all of a packed copy of the own rows, so it must fit the second-level cache.
+  static constexpr int64_t kMostPackedBytes = 512 << 10;
+
   const PairProblem& problem_;
   const int own_count_;
   Filler<Distances<T>> filler_;
   std::optional<ProductChunks> products_;
+  std::shared_ptr<T[]> packed_;
   Aligned<T> values_;
 };
 

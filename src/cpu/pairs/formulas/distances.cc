@@ -49,8 +49,7 @@ void Distances<T>::begin(const Block& block) {
 template <class T>
 void Distances<T>::pack(int64_t k, int depth) {
   if (!tiled_) return;
-  pack_transposed(block_->y.window(0, block_->columns, k, depth), kPanelWidth<T>,
-                  panels_.values[0]);
+  pack_transposed(block_->y.window(0, block_->columns, k, depth), kPanelWidth<T>, panels(k));
   if (measure_.weighted)
     measure_.scales(static_cast<const T*>(block_->weights.data) + k, depth, scales_);
 }
@@ -77,8 +76,8 @@ void Distances<T>::fill(int i, int rows, int64_t k, int depth, States<T> strip) 
     const Window out = block.result.window(i, rows, j, step);
     if (deep) prefetch(out);
     const States<T> to{static_cast<T*>(out.first.data), 0};
-    direct_ = !measure_.finish_tiles(
-        {x, panels_.values[0] + j * depth, scales_, depth, to, out.stride}, step / kPanelWidth<T>);
+    direct_ = !measure_.finish_tiles({x, panels(k) + j * depth, scales_, depth, to, out.stride},
+                                     step / kPanelWidth<T>);
   }
   if (is_direct(rows)) return;
   cover_strip<T>(rows, most, first, columns, [&](int height, int vectors, int r, int j) {
@@ -88,7 +87,7 @@ void Distances<T>::fill(int i, int rows, int64_t k, int depth, States<T> strip) 
     }
     measure_.tile(height, vectors,
                   {{x[r], x.stride},
-                   panels_.values[0] + j * depth,
+                   panels(k) + j * depth,
                    scales_,
                    depth,
                    strip + (r * columns + j),
@@ -138,8 +137,8 @@ void Distances<T>::repair_in_lanes(States<T> states, int first, int count, T* ou
   if (skipped) std::copy_n(out, count, whole_row + skipped);
   for (int p = 0; p < count; p += columns) {
     const T* x = view(block.x.row((first + p) / columns), block.d, staging);
-    measure_.repair({{x, 0}, panels_.values[0], scales_, int(block.d), states + (p - skipped), 0},
-                    columns, !zero_is_exact(), skipped ? whole_row : out + p);
+    measure_.repair({{x, 0}, panels(0), scales_, int(block.d), states + (p - skipped), 0}, columns,
+                    !zero_is_exact(), skipped ? whole_row : out + p);
   }
   if (skipped) std::copy_n(whole_row + skipped, count, out);
 }

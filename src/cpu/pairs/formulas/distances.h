@@ -35,6 +35,7 @@ class Distances {
   int strip_features() const { return tiled_ ? kDepth : 32 * kDepth; }
 
   void begin(const Block& block);
+  void pack_into(T* room) { room_ = room; }
   void pack(int64_t k, int depth);
   void fill(int i, int rows, int64_t k, int depth, States<T> strip);
   void consume(int i, int rows, States<T> states);
@@ -43,6 +44,10 @@ class Distances {
   RowPair pair_at(int i, int j, int64_t k, int64_t depth) const {
     return {block_->x.row(i) + k, block_->y.row(j) + k,
             block_->weights + (measure_.weighted ? k : 0), depth};
+  }
+  // The packed columns, from feature k on.
+  T* panels(int64_t k) const {
+    return room_ ? room_ + k * round_up(block_->columns, kLanes<T>) : panels_.values[0];
   }
   // After a strip's fill, whether its distances are in the result already.
   bool is_direct(int rows) const { return direct_ && rows == measure_.tile_rows; }
@@ -53,6 +58,7 @@ class Distances {
   const Measure<T>& measure_;
   const bool tiled_;
   Panels<T>& panels_;
+  T* room_ = nullptr;
   const Block* block_ = nullptr;
   T scales_[kDepth];
   std::optional<bool> has_tiny_;

@@ -7,6 +7,7 @@
 //   pack(k, depth)                       prepares the block's columns for some features
 //   fill(i, rows, k, depth, strip)       gives the states of a few rows over those features
 //   consume(i, rows, states)             takes the states of a few rows over all features
+//   pack_into(room)                      only for compute_with
 #pragma once
 
 #include <algorithm>
@@ -42,6 +43,23 @@ class Filler {
   void compute(const Block& block, bool again = false) {
     take_features(block, 0, block.d, again,
                   [&](int i, int rows) { formula_.consume(i, rows, strip_); });
+  }
+
+  // The same for rows of several fills, if `room` can hold the columns with all their features.
+  // They are then packed only once, and each strip is finished while its totals are in the cache.
+  void compute_with(T* room, const Block& block, bool again) {
+    const int64_t run = formula_.strip_features();
+    formula_.begin(block), formula_.pack_into(room);
+    for (int64_t k = 0; !again && k < block.d; k += run)
+      formula_.pack(k, std::min(run, block.d - k));
+    for (int i = 0, most = formula_.strip_rows(); i < block.rows; i += most) {
+      const int rows = std::min(most, block.rows - i);
+      for (int64_t k = 0; k < block.d; k += run) {
+        formula_.fill(i, rows, k, std::min(run, block.d - k), strip_);
+        type_.absorb(totals_, rests_, strip_, rows * block.columns, k == 0, k + run >= block.d);
+      }
+      formula_.consume(i, rows, strip_);
+    }
   }
 
   // Leaves the block's states over some features.
