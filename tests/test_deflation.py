@@ -108,6 +108,16 @@ def test_directions_spare_nearly_all_repairs(products, rng, kind):
     assert products.repaired.value < 0.01 * products.multiplied.value
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_repairs_of_long_rows_tell_copies_from_squares_that_underflow(products, rng, dtype):
+    x = data.gaussian(rng, 70, 555).astype(dtype)
+    x[:, 0] = 0
+    y = np.float32(np.r_[x, x, x + 1e-3 * data.gaussian(rng, 70, 555)])
+    y[:70, 0] = 1e-25
+    assert_exact(x, y)
+    assert products.repaired.value >= 3 * 70
+
+
 @pytest.mark.parametrize("d", [48, 480])
 def test_rows_that_are_built_against_the_bound(products, rng, d):
     """A large feature leads each run, and each later product just fails to change the sum. Rows of
@@ -221,7 +231,7 @@ def test_the_data_choose(rng):
     isa = jaxops15.info().instruction_set
     for points, multiplied in (
         (data.gaussian, True),
-        (KINDS["duplicates"], False),
+        (data.clusters(3, 0), False),
         (KINDS["tiny"], False),
         (lambda *a: np.where(np.arange(3000)[:, None] % 4, np.nan, data.gaussian(*a)), True),
     ):

@@ -4,6 +4,7 @@
 // y is x, only one of each two opposite tasks runs, and the formula gives both ways of each pair.
 #include "cpu/agenda.h"
 #include "cpu/pairs/formulas/compiled.h"
+#include "cpu/pairs/lane_sums.h"
 #include "cpu/pairs/pair_reduce.h"
 #include "cpu/pairs/reducers/deposits.h"
 
@@ -216,28 +217,11 @@ class BothSides {
         const V* rows = formula.other_sums() + j * values + c;
         const V totals =
             c < problem_.code.for_other.reals
-                ? sums_of_lanes<kLanes<T>>(rows, values, std::plus())
-                : sums_of_lanes<kLanes<T>>(
+                ? sums_of_lanes<T>(rows, values)
+                : sums_of_lanes<T>(
                       rows, values, [](V a, V b) { return bit_cast<V>(to_bits(a) + to_bits(b)); });
         other_.add(task.other_copy, c, chunk.first + j, totals);
       }
-    }
-  }
-
-  // Lane i has the sum of the lanes of rows[i stride], where there are a vector's worth of rows.
-  template <int kRows>
-  static JAXOPS_INLINE V sums_of_lanes(const V* rows, int64_t stride, auto plus) {
-    if constexpr (kRows == 1) {
-      return *rows;
-    } else {
-      constexpr int kHalf = kRows / 2;
-      constexpr auto kOwn = [](int i) -> unsigned { return i & kHalf ? kLanes<T> + i : i; };
-      constexpr auto kFar = [](int i) -> unsigned {
-        return (i & kHalf ? kLanes<T> + i : i) ^ kHalf;
-      };
-      const V a = sums_of_lanes<kHalf>(rows, stride, plus);
-      const V b = sums_of_lanes<kHalf>(rows + kHalf * stride, stride, plus);
-      return plus(shuffle<kOwn>(a, b), shuffle<kFar>(a, b));
     }
   }
 

@@ -17,6 +17,10 @@ struct Square {
   bool rooted;
   float factor, limit;  // Unless it is rooted.
 
+  JAXOPS_INLINE Vec<float> finish(Vec<float> squares) const {
+    return rooted ? sqrt(squares) : min(splat<Vec<float>>(limit), squares * factor);
+  }
+
   // `slopes` says which of the metric's two indices the problem has set.
   static std::optional<Square> of(const PairProblem& problem, bool slopes);
 };

@@ -1,14 +1,19 @@
 #include "cpu/pairs/deflation/expansion.h"
 
-#include <bit>
+#include <utility>
+
+#include "cpu/pairs/deflation/repairs.h"
 
 namespace jaxops::cpu {
 namespace {
 
 using V = Vec<float>;
 
-// A step takes one feature from each third of a run.
+// A step takes one feature of a run, or with pairing one from each third.
 constexpr int kRun = Expansion::kRun, kThird = kRun / 3, kWidth = Expansion::kWidth;
+constexpr int kLine = 16, kToSecondLevel = 2;  // The floats in a cache line, and a prefetch's hint.
+// A row's lines of the result are asked for this many rows ahead, which is time enough for memory.
+constexpr int kRowsAhead = 12;
 // The places in a row's last run.
 enum { kOwnTerms, kBound, kCoordinates };
 static_assert(kCoordinates + 2 * Frame::kMostDirections <= kRun);
@@ -52,45 +57,82 @@ JAXOPS_INLINE Sums<kPairs> multiply(const float* a, const float* b, int steps) {
           sums[r][v] = in_register(fma(a0 + second[v], a1 + first[v], sums[r][v]));
       }
     }
+    constexpr int kPlain = kPairs ? 2 : 0;
+    const auto own = of_b(kPlain);
     JAXOPS_UNROLL
-    for (int third = 2 * kPairs; third < 3; ++third) {
-      const auto own = of_b(third);
+    for (int r = 0; r < kRows<kPairs>; ++r) {
+      const V value = broadcast(a + r * kRun + kPlain * kThird);
       JAXOPS_UNROLL
-      for (int r = 0; r < kRows<kPairs>; ++r) {
-        const V value = broadcast(a + r * kRun + third * kThird);
-        JAXOPS_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) sums[r][v] = fma(value, own[v], sums[r][v]);
-      }
+      for (int v = 0; v < kTileVectors; ++v) sums[r][v] = fma(value, own[v], sums[r][v]);
     }
   }
   return sums;
 }
 
-// Of some rows against a panel. Each tile asks for a share of the panel's next run, and in the
-// first run for its lines of the result, whose rows may each be shorter than the last.
-template <bool kPairs, bool kFirst>
-void add_run(const float* rows, int count, const float* panel, int steps, float* totals,
-             Buffer result, int64_t stride, bool shrinks) {
-  constexpr int kHeight = kRows<kPairs>, kLine = 16;
-  const int64_t size = kFirst ? size_of(result.dtype) : 0;
-  const char* lines = static_cast<const char*>(result.data);
-  const float *next = panel + kRun * kWidth, *const last = next + (kRun - kHeight) * kWidth;
-  for (int i = 0; i < count; i += kHeight, rows += kHeight * kRun, totals += kHeight * kWidth) {
+// The products of a block's rows with a panel, a run at a time. A run of the panel stays in the
+// first-level cache while all tiles pass it, and each of them asks for a share of the next.
+template <bool kPairs>
+class Products {
+ public:
+  static constexpr int kHeight = kRows<kPairs>;
+
+  Products(const float* rows, int count, int room, const float* panel, float* totals)
+      : rows_(rows),
+        panel_(panel),
+        totals_(totals),
+        room_(room),
+        share_(ceil_div(kRunSize / kLine, ceil_div(count, kHeight)) * kLine) {}
+
+  // Of the tile that begins with row i. `next` is the run that will be multiplied after this one.
+  JAXOPS_INLINE void add(int run, int steps, int i, int next) const {
+    const int begin = i / kHeight * share_, end = std::min(begin + share_, kRunSize);
+    for (int at = begin; at < end; at += kLine)
+      __builtin_prefetch(panel_ + next * kRunSize + at, 0, kToSecondLevel);
+    const Sums<kPairs> sums =
+        multiply<kPairs>(rows_ + (run * room_ + i) * kRun, panel_ + run * kRunSize, steps);
+    run ? keep<false>(sums, totals_ + i * kWidth) : keep<true>(sums, totals_ + i * kWidth);
+  }
+
+ private:
+  static constexpr int kRunSize = kRun * kWidth;
+
+  template <bool kFirst>
+  static JAXOPS_INLINE void keep(const Sums<kPairs>& sums, float* totals) {
     JAXOPS_UNROLL
-    for (int at = 0; at < kHeight * kWidth; at += kLine) __builtin_prefetch(next + at);
-    next = std::min(next + kHeight * kWidth, last);
-    for (int r = 0; kFirst && r < kHeight; ++r, lines += stride * size, stride -= shrinks) {
-      JAXOPS_UNROLL
-      for (int at = 0; at < kWidth; at += kLine) __builtin_prefetch(lines + at * size, 1, 2);
-    }
-    const Sums<kPairs> sums = multiply<kPairs>(rows, panel, steps);
-    JAXOPS_UNROLL
-    for (int at = 0; at < kHeight * kTileVectors; ++at) {
+    for (int at = 0; at < kHeight * kTileVectors; ++at, totals += kLanes<float>) {
       const V sum = sums[at / kTileVectors][at % kTileVectors];
-      store(totals + at * kLanes<float>, kFirst ? sum : load(totals + at * kLanes<float>) + sum);
+      store(totals, kFirst ? sum : load(totals) + sum);
     }
   }
-}
+
+  const float *const rows_, *const panel_;
+  float* const totals_;
+  const int room_, share_;
+};
+
+// Goes down a panel of the result, whose rows may each be shorter than the last.
+class ResultRows {
+ public:
+  ResultRows(const Block& block, int i, int j)
+      : size_(size_of(block.result.first.dtype)),
+        shrink_(block.condensed * size_),
+        step_(block.result.stride * size_ - i * shrink_),
+        at_(static_cast<char*>(block.result_at(i, j).data)) {}
+
+  JAXOPS_INLINE char* next() {
+    return std::exchange(at_, at_ + std::exchange(step_, step_ - shrink_));
+  }
+  JAXOPS_INLINE void prefetch_next() {
+    const char* row = next();
+    JAXOPS_UNROLL
+    for (int at = 0; at < kWidth; at += kLine)
+      __builtin_prefetch(row + at * size_, 1, kToSecondLevel);
+  }
+
+ private:
+  int64_t size_, shrink_, step_;
+  char* at_;
+};
 
 // Fills in the last run of a row that a frame could not split. A finite one has all its pairs
 // repaired. Infinity or NaN becomes the square of each pair, and needs no repair, unless infinity
@@ -120,16 +162,16 @@ Expansion::Expansion(const PairProblem& problem, Square square, double splits)
       risks_(runs_ * kRun) {
   double mean = 0;
   for (int place = 0; place < runs_ * kRun; ++place) {
-    const int run = place / kRun, left = steps_in(run) - place % kThird;
+    const int run = place / kRun, left = steps_in(run) - place % (pairs_ ? kThird : kRun);
     if (left <= 0) continue;
     // One more is for a product that is not fused, and two are for the factors of a paired one.
-    const int to_come = (pairs_ ? 2 : 3) * left + runs_ - run + 1;
+    const int to_come = (pairs_ ? 2 : 1) * left + runs_ - run + 1;
     const int weight = pairs_ && place % kRun < 2 * kThird ? 2 * (to_come + 2) : to_come;
     mean += risks_[place] = (weight + (pairs_ ? 4 : 2)) / kRoundingsForSums;  // For kOwnTerms.
   }
   const double step = pairs_ ? 0.5 : 1, split = splits * d_;  // Vectors of it, for one of pairs.
   prices_ = {step * d_ + 6, (pairs_ ? 0.39 : 0.54) * d_ + 13 + 5 * split, 3 + 2 * split,
-             kLanes<float> * 70.0 + 1.5 * d_, float(mean / d_)};
+             kLanes<float> * 20.0 + 2 * d_, float(mean / d_)};
 }
 
 std::optional<Expansion> Expansion::of(const PairProblem& problem, double splits) {
@@ -148,7 +190,9 @@ Frame Expansion::frame(const Batch& batch) const {
   return Frame(batch[y_], m_, batch[x_], n_, d_, prices_);
 }
 
-int Expansion::steps_in(int run) const { return ceil_div(std::min(kRun, d_ - run * kRun), 3); }
+int Expansion::steps_in(int run) const {
+  return ceil_div(std::min(kRun, d_ - run * kRun), pairs_ ? 3 : 1);
+}
 
 void Expansion::split_rows(const Frame& frame, Matrix rows, int count, int room, float* to) const {
   alignas(64) float rest[Frame::kMostFeatures + 2 * kRun];
@@ -166,8 +210,9 @@ void Expansion::split_rows(const Frame& frame, Matrix rows, int count, int room,
       float* const values = to + run * room * kRun;
       const int steps = steps_in(run);
       for (int k = 0; k < kRun; k += kLanes<float>) {
-        const V some = load(rest + run * kRun + k / kThird * steps + k % kThird);
-        const V kept = lane_numbers<float>() < float(steps - k % kThird) ? some : 0;
+        const int step = pairs_ ? k % kThird : k;
+        const V some = load(rest + run * kRun + (k - step) / kThird * steps + step);
+        const V kept = lane_numbers<float>() < float(steps - step) ? some : 0;
         store(values + k, kept), bound = fma(kept * kept, load(&risks_[run * kRun + k]), bound);
       }
       for (int k = 0; k < kThird; k += kLanes<double>) {
@@ -210,15 +255,31 @@ void Expansion::fill_panel(int directions, const float* rows, const float* panel
   const int room = round_up(block.rows, kRowUnit), runs = runs_;
   const int end =
       block.condensed ? std::min<int64_t>(block.rows, j + kWidth - block.diagonal) : block.rows;
-  for (int run = 0; run < runs; ++run, rows += room * kRun, panel += kRun * kWidth) {
-    const auto add = run ? add_run<kPairs, false> : add_run<kPairs, true>;
-    add(rows, end, panel, steps_in(run), totals, block.result_at(0, j), block.result.stride,
-        block.condensed);
+  const Products<kPairs> products(rows, end, room, panel, totals);
+  const int last = runs - 1, full_steps = steps_in(0), last_steps = steps_in(last);
+  for (int run = 0; run < last; ++run) {
+    for (int i = 0; i < end; i += products.kHeight) products.add(run, full_steps, i, run + 1);
   }
+  rows += runs * room * kRun, panel += runs * kRun * kWidth;
 
   const Square square = square_;
   const bool whole = j + kWidth <= block.columns && block.result.first.dtype == DType::kFloat32;
+  const int columns = std::min(kWidth, block.columns - j);
+  const auto begin = [&](int i) { return std::max(block.first_column(i) - j, 0); };
+  // Rows that have the whole panel go straight into the result. The others replace their totals.
+  const int direct = !whole            ? 0
+                     : block.condensed ? std::clamp<int64_t>(j + 1 - block.diagonal, 0, end)
+                                       : end;
+  const float* const staged = totals;
+  Repairs repairs(*measure_, square, block, j);
+  const int lead = std::min(kRowsAhead, end);
+  ResultRows result(block, 0, j), coming(block, lead, j);
   for (int i = 0; i < end; ++i, rows += kRun, totals += kWidth) {
+    // The last run goes along with the roots and the stores, which leave the multipliers idle.
+    if (i % products.kHeight == 0) products.add(last, last_steps, i, runs + 1);
+    if (i + lead == end) [[unlikely]]
+      coming = ResultRows(block, 0, j + kWidth);
+    coming.prefetch_next();
     Pack<V, kTileVectors> squares;
     const auto of_b = [&](int place, int v) { return load(panel + place * kWidth + v * kStep); };
     JAXOPS_UNROLL
@@ -232,35 +293,22 @@ void Expansion::fill_panel(int directions, const float* rows, const float* panel
         squares[v] = fma(apart, apart, squares[v]);
       }
     }
-    const bool direct = whole && block.first_column(i) <= j;
-    float* const out = direct ? static_cast<float*>(block.result_at(i, j).data) : totals;
+    float* const out = i < direct ? reinterpret_cast<float*>(result.next()) : totals;
     uint64_t doubts = 0;
     JAXOPS_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       doubts |= uint64_t{bits_of(squares[v] <= rows[kBound] + of_b(kBound, v))} << v * kStep;
-      store(out + v * kStep, square.rooted
-                                 ? sqrt(squares[v])
-                                 : min(splat<V>(square.limit), squares[v] * square.factor));
+      store(out + v * kStep, square.finish(squares[v]));
     }
-    if (doubts || !direct) [[unlikely]]
-      finish_edge(block, i, j, out, doubts);
+    if (i >= direct) [[unlikely]]
+      doubts &= ~uint64_t{0} >> (64 - columns) & ~uint64_t{0} << begin(i);
+    repairs.note(i, doubts, out);
   }
-}
-
-// Repairs a row of a panel, and moves it to the result unless it is there.
-void Expansion::finish_edge(const Block& block, int i, int j, float* values,
-                            uint64_t doubts) const {
-  const int begin = std::max(block.first_column(i) - j, 0),
-            end = std::min(kWidth, block.columns - j);
-  int repairs = 0;
-  for (; doubts; doubts &= doubts - 1) {
-    const int c = std::countr_zero(doubts);
-    if (c < begin || c >= end) continue;
-    values[c] = measure_->distance({block.x.row(i), block.y.row(j + c), {}, d_}), ++repairs;
+  repairs.run();
+  for (int i = direct; i < end; ++i) {
+    if (const int first = begin(i); first < columns)
+      write(staged + i * kWidth + first, columns - first, block.result_at(i, j + first));
   }
-  if (jaxops15_forced_products) jaxops15_repaired += repairs;
-  if (begin < end && values != block.result_at(i, j).data)
-    write(values + begin, end - begin, block.result_at(i, j + begin));
 }
 
 }  // namespace jaxops::cpu

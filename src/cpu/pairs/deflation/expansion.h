@@ -42,7 +42,6 @@ class Expansion {
   template <bool kPairs>
   void fill_panel(int directions, const float* rows, const float* panel, const Block& block, int j,
                   float* totals) const;
-  void finish_edge(const Block& block, int i, int j, float* values, uint64_t doubts) const;
 
   Operand x_, y_;
   int64_t n_, m_;
