@@ -24,6 +24,11 @@ def patches(rng: np.random.Generator, rows: int, d: int) -> np.ndarray:
     return windows[down, across].reshape(rows, d)
 
 
+def walks(rng: np.random.Generator, rows: int, d: int) -> np.ndarray:
+    """Each row is a random walk of d steps, as in a set of time series."""
+    return gaussian(rng, rows, d).cumsum(1)
+
+
 def clusters(count: int, spread: float = 0.01) -> Points:
     def points(rng: np.random.Generator, rows: int, d: int) -> np.ndarray:
         centres = gaussian(rng, count, d)[rng.integers(count, size=rows)]

@@ -142,8 +142,9 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield case("photo patches", n, n, 128, points=data.patches, gradients=True)
     yield case("", n, n, 3, gradients=True)
 
+    yield case("photo patches", n, n, 128, aim(1.1), points=data.patches)
+    yield case("random walks", n, n, 128, aim(1.1), points=data.walks)
     for label, points in {
-        "photo patches": data.patches,
         "2 clusters": data.clusters(2),
         "100 clusters": data.clusters(100),
         "10 distinct rows": data.clusters(10, spread=0),

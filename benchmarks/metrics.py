@@ -119,7 +119,7 @@ def cases(gpu: bool) -> Iterator[Case]:
         yield case(metric, None if gpu else 5, **parameters.get(metric, {}))
     for metric in ("euclidean", "jaccard"):
         yield case(metric, None if gpu else 5, w=w)
-    yield case("cosine", None if gpu else 1)
+    yield case("cosine", None if gpu else 1.1)
     yield case("dot", None)
     yield _pdist_case(gpu, n)
     yield _paired_case(100_000, _FEATURES)

@@ -105,20 +105,29 @@ def _few_centres() -> Case:
 
 
 def _sum_case(
-    n: int, d: int, target: float | None = None, *, channels: int = 0, gradients: bool = False
+    n: int,
+    d: int,
+    target: float | None = None,
+    *,
+    channels: int = 0,
+    gradients: bool = False,
+    dot: bool = False,
 ) -> Case:
-    """The RBF kernel's logsumexp, or with `channels` its normalised product."""
-    scale = 3 / d
+    """The RBF kernel's logsumexp, or with `channels` its normalised product.
+
+    With `dot`, the logits are scaled products, as in a contrastive loss.
+    """
+    metric, scale = ("dot", d**-0.5) if dot else ("sqeuclidean", 3 / d)
 
     def ours(x: Array, y: Array, *v: Array) -> Array:
         if v:
-            return jaxops15.kernel_matmul(
-                x, y, *v, scale=scale, normalize=True, metric="sqeuclidean"
-            )
-        return jaxops15.kernel_logsumexp(x, y, scale=scale, metric="sqeuclidean")
+            return jaxops15.kernel_matmul(x, y, *v, scale=scale, normalize=True, metric=metric)
+        return jaxops15.kernel_logsumexp(x, y, scale=scale, metric=metric)
 
     def plain(by_product: bool, x: Array, y: Array, *v: Array) -> Array:
-        logits = -scale * _squares(x, y, by_product)
+        logits = scale * (
+            jnp.matmul(x, y.T, precision="highest") if dot else -_squares(x, y, by_product)
+        )
         return (
             jnp.matmul(jax.nn.softmax(logits), *v, precision="highest")
             if v
@@ -135,7 +144,8 @@ def _sum_case(
         )
 
     def error(x: np.ndarray, y: np.ndarray, *v: np.ndarray) -> Callable[[Any], float]:
-        logits = -scale * scipy.spatial.distance.cdist(x[:_CHECKED_ROWS], y, "sqeuclidean")
+        x = x[:_CHECKED_ROWS].astype(np.float64)
+        logits = scale * (x @ y.T if dot else -scipy.spatial.distance.cdist(x, y, metric))
         expected = (
             scipy.special.softmax(logits, 1) @ v[0] if v else scipy.special.logsumexp(logits, 1)
         )
@@ -147,7 +157,7 @@ def _sum_case(
         if d < 16:
             contenders["JAX broadcast"] = timed(functools.partial(plain, False))
     name = ("kernel_matmul" if channels else "kernel_logsumexp") + " + gradients" * gradients
-    name += f" {n} x {n} x {d}" + f", {channels} columns" * (channels > 0)
+    name += f" {n} x {n} x {d}" + f", {channels} columns" * (channels > 0) + ", dot" * dot
     return Case(
         name,
         functools.partial(_inputs, n, n, d, data.gaussian, channels),
@@ -174,5 +184,6 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield _sum_case(n, 3, channels=3)
     yield _sum_case(n // 2, 64, channels=64)
     yield _sum_case(n // 2, 64, channels=64, gradients=True)
+    yield _sum_case(n // 2, 512, None if gpu else 0.75, gradients=True, dot=True)
     if gpu:
         yield _sum_case(1_000_000, 3)
