@@ -57,13 +57,14 @@ class NearestOfFew {
     const Matrix rows = problem_.raw_points ? unit_.of(given, problem_.m) : given;
     if (rows.first.dtype != DType::kFloat32) staging_.resize(problem_.m * d_);
     points_ = view(rows.window(0, problem_.m, 0, d_), staging_.data());
+    spread_ = ceil_div(2 * kFewVectors * kVectorBytes, std::max(count_, 1));
     return count_ > 0;
   }
 
   // Of the finished distances, or else of their sums.
   template <bool kFinishes>
   JAXOPS_INLINE Bests least(const float* x) {
-    const int d = d_, spread = ceil_div(2 * kFewVectors * kVectorBytes, count_);
+    const int d = d_, spread = spread_;
     const char* later = later_;
     Bests best;
     for (int j = 0; j < count_; j += 2) {
@@ -71,7 +72,7 @@ class NearestOfFew {
       const float* y[2] = {points_[pair[0]], points_[pair[1]]};
       Pack<Pack<StateOf<Metric, V>, kFewVectors>, 2> states{};
       for (int k = 0; k < d; ++k, later += spread) {
-        __builtin_prefetch(later, 0, 2);
+        __builtin_prefetch(later, 0, 2), __builtin_prefetch(later + spread / 2, 0, 2);
         JAXOPS_UNROLL
         for (int v = 0; v < kFewVectors; ++v) {
           const V feature = in_register(load(x + (v * d + k) * kLanes<float>));
@@ -147,6 +148,7 @@ class NearestOfFew {
   Strided<float> points_;
   int indices_[kMostFewPoints + 1], count_ = 0;  // Of the points that are present.
   const char* later_;                            // The queries to fetch meanwhile.
+  int spread_;                                   // The bytes of them for each step.
   alignas(64) float packed_[std::max(kPackedFeatures, kFewQueries* kDepth)];
 };
 

@@ -26,7 +26,8 @@ JAXOPS_INLINE Vec<T> column_of(const T* rows, Vec<T> found) {
 // Points in a plane or in space would leave most of a square empty.
 template <class T, int... kColumn>
 JAXOPS_INLINE void unzip(const T* rows, int lanes, T* to) {
-  (store(to + kColumn * lanes, column_of<T, sizeof...(kColumn), kColumn>(rows, load(rows))), ...);
+  const Vec<T> columns[] = {column_of<T, sizeof...(kColumn), kColumn>(rows, load(rows))...};
+  (store(to + kColumn * lanes, columns[kColumn]), ...);
 }
 
 }  // namespace
@@ -36,7 +37,17 @@ void pack_transposed(const Window& window, int width, T* panels) {
   constexpr int kSide = kLanes<T>;
   T staging[kSide * kDepth];
   const int in_full_panels = round_up(window.rows, kSide) / width * width;
-  for (int r = 0; r < window.rows; r += kSide) {
+  int r = 0;
+  // For such short rows, the general loop's own upkeep would take longer than they do.
+  if (width == kSide && window.first.dtype == kDTypeOf<T> && window.stride == window.columns) {
+    const T* rows = static_cast<const T*>(window.first.data);
+    const int whole = window.rows / kSide * kSide, columns = window.columns;
+    for (; columns == 2 && r < whole; r += kSide)
+      unzip<T, 0, 1>(rows + 2 * r, kSide, panels + 2 * r);
+    for (; columns == 3 && r < whole; r += kSide)
+      unzip<T, 0, 1, 2>(rows + 3 * r, kSide, panels + 3 * r);
+  }
+  for (; r < window.rows; r += kSide) {
     const int height = std::min(kSide, window.rows - r);
     const int later = std::min(kSide, window.rows - r - kSide);
     if (window.stride > kSide)
