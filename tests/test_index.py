@@ -77,6 +77,12 @@ def test_changed_points_are_the_ones_searched(rows):
     index, one_moved = build_index(y), y.at[1234].set(x[0])
     assert_same(search(x, dataclasses.replace(index, points=one_moved)), search(x, one_moved))
     assert_same(knn(x, with_points(index, one_moved), 4), search(x, one_moved))
+    assert_same(
+        knn(x, with_points(jax.device_get(index), np.array(one_moved)), 4), search(x, one_moved)
+    )
+    assert_same(
+        jax.jit(lambda y: knn(x, with_points(index, y), 4))(one_moved), search(x, one_moved)
+    )
     for changed in (y[::-1], y * 1.05, y[:100], y[:, ::-1].astype("bfloat16")):
         assert_same(search(x, with_points(index, changed)), search(x, changed))
     halves = jax.tree.map(lambda a: a.astype("bfloat16") if a.dtype == "float32" else a, index)

@@ -145,12 +145,18 @@ def read(function: str, index: Index, has_options: bool, segments: Any) -> Point
 def _reassembled(function: str, index: Index) -> Points:
     """An index that was put together from leaves: by jit or vmap, or by jax.tree.map.
 
-    Arrays that cannot change are rounded again, once. Of traced ones, the kernel compares a sample.
+    Points at hand are rounded again, which need be done only once if they cannot change. Of traced
+    ones, the kernel compares a sample.
     """
-    if all(isinstance(a, Array) and arguments.is_at_hand(a) for a in jax.tree.leaves(index)):
+    leaves = jax.tree.leaves(index)
+    if all(map(arguments.is_at_hand, leaves)):
         with jax.core.eval_context():
             again = _built(function, index.points, index._present, index.metric)
-        vars(index)["_checked"] = again._checked
+        if all(isinstance(a, Array) for a in leaves):
+            vars(index)["_checked"] = again._checked
+        return _points_of(again, again.points)
     points = entry.from_host(function, "points", index.points)
     shapes.as_rows(Spec(function, index.metric, 2.0, None), points=points)
-    return index._checked or _points_of(index, points)
+    given = _points_of(index, points)
+    # Bytes that were there before the trace cannot be those of points that it has made.
+    return given.but(rounded=None) if any(map(arguments.is_at_hand, index._rounded)) else given

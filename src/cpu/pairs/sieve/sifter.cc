@@ -328,7 +328,7 @@ void Sifter::measure(std::span<Suspect> suspects) {
   for (const Suspect& pair : suspects)
     nearest_.offer_one(pair.query, Candidate<float>::at(pair.distance, pair.point));
   sifted_ -= suspects.size(), credit_ -= suspects.size() * sieve_.costs.measured;
-  // A distance that has overflowed or is NaN shortens nothing.
+  // A limit that is +inf or NaN shortens nothing.
   const float factor = sieve_.square_factor;
   for (int q = 0; q < share_.count; ++q)
     shorten(q, factor ? std::sqrt(nearest_.limit(q) / factor) : nearest_.limit(q));
