@@ -189,8 +189,8 @@ def valid_call(
         for i, core in enumerate(signature.operands)
         if weighted or (i + 1, core) != (len(signature.operands), "ud")
     )
-    # It is that of the first result, unless that holds the operand's own elements.
-    result_dtype = jnp.dtype(_DTYPES.get(saved.results[1 if name == "top_k" else 0], dtype))
+    # It is that of the first result, unless that holds words, or the operand's own elements.
+    result_dtype = jnp.dtype(_DTYPES.get(saved.results[name in ("top_k", "rounded_rows")], dtype))
     sizing = {"k": 2, "s": sizes["d"], "real_words": jnp.dtype(dtype).itemsize // 4}
     call = Call(result_dtype, sum_axes=sum_axes, attributes=(*sizing.items(), *attributes.items()))
     results = (ShapeDtypeStruct(r.shape, r.dtype) for r in signature.result_types(operands, call))

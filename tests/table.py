@@ -129,17 +129,6 @@ def definite(function):
     return lambda x, y, a: function(x, y, formulas.product(a, a.T) + (a == a.T).astype(a.dtype))
 
 
-def by_index(x, y):
-    return jaxops15.knn(x, jaxops15.build_index(y, metric="cosine"), 3).distances
-
-
-def plain_by_index(x, y):
-    return (
-        formulas.nearest(*(a / jnp.linalg.norm(a, axis=-1, keepdims=True) for a in (x, y)), 3) ** 2
-        / 2
-    )
-
-
 PULLS = "cdist_vjp_x1", "cdist_vjp_x2"
 MATERN = {"metric": "euclidean", "kernel": "matern52", "normalize": True}
 
@@ -152,7 +141,6 @@ DISTANCES = [
         ("knn", "paired", *PULLS),
         y="md",
     ),
-    Op("build_index", by_index, positive(queries="nk", points="mk"), plain_by_index),
     distance_op(
         "kernel_matmul",
         lambda x, y, b, scale, w, v: jaxops15.kernel_matmul(

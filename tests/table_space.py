@@ -1,7 +1,8 @@
-"""The rows of table.py for trees, radii and boxes."""
+"""The rows of table.py for trees, indexes, radii and boxes."""
 
 import functools
 
+import formulas
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -171,7 +172,19 @@ def plain_farthest(x):
     return jnp.array(chosen)
 
 
+def by_index(x, y):
+    return jaxops15.knn(x, jaxops15.build_index(y, metric="cosine"), 3).distances
+
+
+def plain_by_index(x, y):
+    return (
+        formulas.nearest(*(a / jnp.linalg.norm(a, axis=-1, keepdims=True) for a in (x, y)), 3) ** 2
+        / 2
+    )
+
+
 SPACE = [
+    Op("build_index", by_index, positive(queries="nk", points="mk"), plain_by_index),
     Op(
         "build_tree",
         lambda x, y: jaxops15.knn(x, jaxops15.build_tree(y, box=BOX), NEAREST).distances,
