@@ -116,6 +116,19 @@ def test_batches_of_points_masks_and_indexes(rows, rng):
     np.testing.assert_array_equal(one_by_one.indices[:, 0], search(x, y).indices)
 
 
+def test_a_cosine_search_makes_no_copy_of_the_points(rows):
+    x, y = rows
+    program = jax.jit(lambda x, y: knn(x, y, 4, metric="cosine")).lower(x, y).compile()
+    assert program.memory_analysis().temp_size_in_bytes < y.nbytes // 10
+
+    index = build_index(y, metric="cosine")
+    for k in (2, 300):  # Only a full list makes it look at all the points.
+        found = radius_neighbors(x, index, 0.35, k)
+        counts = (jaxops15.cdist(x, y, metric="cosine") <= 0.35).sum(1)
+        assert 2 < counts.max() < 300
+        np.testing.assert_array_equal(found.counts, counts)
+
+
 def test_the_radius_functions_take_it(rows, rng):
     x, y = rows[0], rows[1][:500]
     where = rng.random(500) < 0.9

@@ -49,6 +49,7 @@ class BruteForce:
         choice: Choice,
         index: Rounded | None = None,
     ) -> None:
+        self._given = spec, parameter, queries, points, choice
         rows = shapes.as_rows(spec, queries=queries, points=points)
         choice = choice.checked(spec, rows)
         self.spec, self.metric = spec, parameter if spec.metric == "function" else None
@@ -80,6 +81,10 @@ class BruteForce:
         arrays = *arguments.as_operands(self.call.dtype, given), *(index or ())
         points, *rest = (arguments.with_rank(a, self.rank + 2) for a in arrays)
         return [self.order.points(points), *jax.lax.stop_gradient(rest)]
+
+    def in_branch(self) -> "BruteForce":
+        """For a branch of `cond`. If nothing else needs `points`, only it pays for making them."""
+        return BruteForce(*self._given) if self._raw else self
 
     @property
     def present(self) -> Array:

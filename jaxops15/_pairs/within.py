@@ -211,10 +211,9 @@ class Within:
             is_full, listed = near.all(-1), near.sum(-1, found.indices.dtype)
 
             def counted() -> Array:
+                counts = Within(search.in_branch()).counts()
                 # The list has the last word, should another kernel round a distance differently.
-                return jnp.where(is_full, jnp.maximum(self.counts(), k), listed).astype(
-                    listed.dtype
-                )
+                return jnp.where(is_full, jnp.maximum(counts, k), listed).astype(listed.dtype)
 
             # Only a full list needs a second look at all the pairs.
             counts = jax.lax.cond(in_any_batch(is_full), counted, lambda: listed)
