@@ -76,7 +76,7 @@ JAXOPS_INLINE void Rounder::for_each_word(const float* row, float factor, Visit 
   };
   int64_t i = 0;
   for (; i + kStep <= d - (kParts - 1) * words; i += kStep)
-    take(i, kStep, [](int64_t) { return kStep; });
+    take(i, kStep, [](int64_t) { return kLanes<float>; });
   for (; i < words; i += kStep)
     take(i, words - i, [&](int64_t k) { return std::clamp<int64_t>(d - k, 0, words - i); });
 }
