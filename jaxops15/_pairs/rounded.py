@@ -12,7 +12,7 @@ from jax import Array
 from jaxops15._core import arguments, mesh_axes
 from jaxops15._core.kernel import Kernel
 from jaxops15._core.signature import Call, Merging, Signature
-from jaxops15._pairs import gradients, kernels, rows
+from jaxops15._pairs import gradients, kernels, rows, shapes
 
 METRICS = "euclidean", "sqeuclidean", "cosine", "dot"
 
@@ -132,7 +132,7 @@ def _neighbours_of_raw(
     call = Call(x1.dtype, x64=excluded.dtype == jnp.int64, attributes=tuple(given.items()))
     x2 = rows.unit(x2, None) if given["metric"] == "cosine" else x2
     found = kernels.neighbours(x1, x2, present, excluded, call=call)
-    batch = jnp.broadcast_shapes(*(a.shape[:-2] for a in (found[0], *index)))
+    batch = shapes.batch_of(x1.ndim - 2, found, index)
     return [jnp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in found]
 
 

@@ -35,11 +35,6 @@ JAXOPS_INLINE Floats two_sums(Floats low, Floats high) {
   return low;
 }
 
-JAXOPS_INLINE float greatest_lane(Floats lanes) {
-  return merge_lanes<float>(Pack<Floats, 1>{lanes},
-                            [](auto& a, auto b) { a[0] = max(a[0], b[0]); })[0];
-}
-
 }  // namespace
 
 Rounder::Rounder(int64_t d, const float* centre, bool to_unit, Grain grain)
@@ -128,8 +123,9 @@ void Rounder::round_lanes(Matrix given, int count, int64_t ahead, int32_t* words
           longest = max(longest, two_sums(low, high)), low = high = Floats{};
       }
     });
+    const Floats needed = max(peak * per_part, longest * per_half_run);
     squared_scales[r] = kParts == 2 ? sum_of_lanes<float>(low + high) * per_part
-                                    : greatest_lane(max(peak * per_part, longest * per_half_run));
+                                    : range_of_lanes<float>({needed, needed})[1];
   }
 
   const Floats scales = sqrt(load(squared_scales)) * (1 + 0x1p-12f) + kLeastNorm * 0x1p-10f;

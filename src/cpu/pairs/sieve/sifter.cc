@@ -113,9 +113,8 @@ int Sifter::sift(int64_t first, int count, Rows all) {
     const bool may_refine = costs.has_finer() && all.size() > 2 * kFirstRoundRows;
     is_fine_ = is_fine_ || (may_refine && sieve_.bytes_respite.spares_task());
     work_ = std::make_shared<Work>(sieve_, share_, Arithmetic{sieve_.fused, is_fine_});
-    const bool has_finer = may_refine && !is_fine_;
-    const double otherwise = has_finer ? costs.shorts : costs.direct;
-    work_->has_finer = has_finer,
+    work_->has_finer = may_refine && !is_fine_;
+    const double otherwise = work_->has_finer ? costs.shorts : costs.direct;
     work_->saving = otherwise - (is_fine_ ? costs.shorts : costs.bytes);
     const double left = all.end - first;
     credit_ = share_.count * (kAdvance * left * costs.direct + entrants(k_, left) * costs.hit);
